@@ -1,0 +1,1 @@
+"""The aggregator's protocol logic. No I/O."""

@@ -1,0 +1,1 @@
+"""Mosquitto configuration, and the private broker of a local run."""

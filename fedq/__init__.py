@@ -1,0 +1,1 @@
+"""Asynchronous federated learning and GWAS under secure aggregation."""

@@ -1,0 +1,53 @@
+"""The `fedq` command. Roles add their commands through the `fedq.commands` entry points.
+
+Command modules import only Typer at the top, so that `fedq --help` stays fast.
+"""
+
+import sys
+from importlib.metadata import entry_points, version
+from typing import Annotated
+
+import typer
+
+from fedq.errors import FedqError
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fedq {version('fedq')}")
+        raise typer.Exit
+
+
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Asynchronous federated learning and GWAS under secure aggregation, over MQTT.
+
+    Example: fedq demo
+    """
+
+
+def build_app() -> typer.Typer:
+    # Plain tracebacks only: pretty ones can print local variables, and so patients' values.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        callback=_options,
+    )
+    for entry in sorted(entry_points(group="fedq.commands"), key=lambda entry: entry.name):
+        app.add_typer(entry.load())
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="fedq")
+    except FedqError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        sys.exit(f"error: {where}{error.strerror or error}")

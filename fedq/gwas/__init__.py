@@ -1,0 +1,1 @@
+"""Federated genome-wide association studies."""

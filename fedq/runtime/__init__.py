@@ -1,0 +1,1 @@
+"""The shell around the protocol logic: MQTT, durable state and worker threads."""

@@ -1,0 +1,1 @@
+"""What a training job computes: built-in models and users' own trainers."""

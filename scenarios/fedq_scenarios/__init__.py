@@ -1,0 +1,1 @@
+"""Whole federations on one machine: local runs, scenarios, demos and benchmarks."""

@@ -1,0 +1,1 @@
+"""A whole federation as real processes on one machine."""

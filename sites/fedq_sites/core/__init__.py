@@ -1,0 +1,1 @@
+"""A site's protocol logic. No I/O."""
