@@ -1,0 +1,1 @@
+"""What joins your own model to fedq. The PyTorch and scikit-learn adapters are extras."""
