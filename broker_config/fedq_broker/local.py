@@ -95,7 +95,8 @@ class LocalBroker:
         if self.kind == "embedded":
             return [sys.executable, "-P", "-m", "fedq_broker.embedded", str(self.port)]
         template = Template(Path(__file__).with_name("local.conf").read_text())
-        (config := folder / "mosquitto.conf").write_text(template.substitute(port=self.port))
+        config = folder / "mosquitto.conf"
+        config.write_text(template.substitute(listener=f"{self.port} 127.0.0.1", user="root"))
         return [str(self._mosquitto), "-c", str(config)]
 
     def __enter__(self) -> Self:

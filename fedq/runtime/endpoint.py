@@ -112,17 +112,19 @@ class Endpoint:
 
     def client(self, identifier: str, will: "aiomqtt.Will | None" = None) -> "aiomqtt.Client":
         """A new, unconnected client. Use it once: a reused one can wrongly seem connected."""
-        import aiomqtt
+        from aiomqtt import ProtocolVersion
+
+        from fedq.runtime.probe import ExplainingClient
 
         address = self.address
-        return aiomqtt.Client(
+        client = ExplainingClient(
             address.host,
             address.port,
             identifier=identifier,
             username=self.username,
             password=self.password,
             will=will,
-            protocol=aiomqtt.ProtocolVersion.V311,
+            protocol=ProtocolVersion.V311,
             clean_session=True,
             keepalive=self.keepalive_s,
             transport="websockets" if address.websockets else "tcp",
@@ -130,3 +132,5 @@ class Endpoint:
             tls_context=self.tls_context() if address.tls else None,
             socket_options=[(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)],
         )
+        client.endpoint = self
+        return client
