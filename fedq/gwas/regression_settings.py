@@ -1,0 +1,61 @@
+"""The `[task]` table of a `gwas` job."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fedq.errors import FedqError
+from fedq.settings import Settings
+
+MAX_COVARIATES = 100
+
+Share = Annotated[float, Meta(ge=0, le=1)]
+Columns = Annotated[tuple[str, ...], Meta(max_length=MAX_COVARIATES)]
+
+
+class GwasTask(Settings, frozen=True, tag_field="kind", tag="gwas"):
+    trait: str
+    model: Literal["linear", "logistic"] = "linear"
+    method: Literal["pooled", "meta"] = "pooled"
+
+    # Every site has these, and under "pooled" they share one coefficient each.
+    covariates: Columns = ()
+    # Each site that has one of these fits it for itself.
+    site_covariates: Columns = ()
+    # Columns of numbers that are labels, such as batches. Columns of text always are.
+    categorical: Columns = ()
+    # Joint ancestry components, and the most variants that they are found from.
+    pcs: Annotated[int, Meta(ge=0, le=40)] = 0
+    pc_variants: Annotated[int, Meta(ge=100, le=200_000)] = 20_000
+
+    # Filters, which each site applies to its own people.
+    min_carriers: Annotated[int, Meta(ge=3, le=10**9)] = 5
+    min_maf: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
+    max_missing: Annotated[float, Meta(ge=0, le=0.5)] = 0.1
+    min_hwe_p: Share = 0.0
+
+    # How the files are coded.
+    case: str | float | None = None
+    missing: str | float | None = None
+    male_x: Literal["0/2", "0/1"] = "0/2"
+
+    # Logistic: a variant whose score test gives a smaller p is fitted in full.
+    refit_below: Share = 0.01
+
+    def __post_init__(self) -> None:
+        named = [self.trait, *self.covariates, *self.site_covariates]
+        folded = [name.casefold() for name in named]
+        if twice := [name for name in named if folded.count(name.casefold()) > 1]:
+            raise FedqError(
+                f"task: the column `{twice[0]}` is named twice.",
+                "Name it in one of trait, covariates and site_covariates.",
+            )
+        if stray := [name for name in self.categorical if name not in named[1:]]:
+            raise FedqError(
+                f"task.categorical: `{stray[0]}` is not a covariate.",
+                "Add it to covariates or site_covariates.",
+            )
+        if self.case is not None and self.model != "logistic":
+            raise FedqError(
+                "task.case is set, but a linear model has no cases.", 'Set model = "logistic".'
+            )
