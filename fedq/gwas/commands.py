@@ -1,3 +1,49 @@
+"""`fedq gwas`."""
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from fedq.errors import FedqError
+
 app = typer.Typer()
+gwas = typer.Typer(
+    help="Prepare for a genome-wide association study.\n\nExample: fedq gwas check cohort.tsv.gz",
+    no_args_is_help=True,
+)
+app.add_typer(gwas, name="gwas")
+
+
+@gwas.command()
+def check(
+    path: Annotated[Path, typer.Argument(help="Summary statistics, or a folder of genotypes.")],
+    job: Annotated[
+        Path | None, typer.Option(help="Apply this job's settings. Genotypes need it.")
+    ] = None,
+    dropped: Annotated[
+        Path | None, typer.Option(help="List the dropped rows of summary statistics in this file.")
+    ] = None,
+) -> None:
+    """Show how a site's data will be read. Nothing leaves this machine.
+
+    Example: fedq gwas check cohort.tsv.gz --job meta.toml --dropped dropped.tsv
+    """
+    from fedq.gwas.settings import GwasTask, MetaTask
+    from fedq.job import Job, read_job
+
+    if job is None and path.is_dir():
+        raise FedqError(f"{path} is a folder.", "To check genotypes, name their job with --job.")
+    if dropped is not None and dropped.exists() and dropped.samefile(path):
+        raise FedqError(f"--dropped would overwrite {path}.", "Name another file.")
+    settings = Job(MetaTask()) if job is None else read_job(job)
+    if isinstance(settings.task, MetaTask):
+        from fedq.gwas.check import describe
+
+        print(describe(path, settings.task, dropped))
+    elif isinstance(settings.task, GwasTask):
+        from fedq.gwas import regression_site
+
+        print(regression_site.describe(path, settings))
+    else:
+        raise FedqError(f"{job} is a `{settings.kind}` job.", "Name a `gwas-meta` or `gwas` job.")

@@ -1,16 +1,14 @@
 """The `[task]` table of a GWAS job."""
 
-from typing import Literal
+from typing import Annotated
 
-from fedq.settings import Settings
+from msgspec import Meta
+
+from fedq.gwas.filters import SharedSettings
+from fedq.gwas.regression_settings import GwasTask
+
+__all__ = ["GwasTask", "MetaTask"]
 
 
-class MetaTask(Settings, frozen=True, tag_field="kind", tag="gwas-meta"):
-    pass
-
-
-class GwasTask(Settings, frozen=True, tag_field="kind", tag="gwas"):
-    trait: str
-    model: Literal["linear", "logistic"] = "linear"
-    covariates: tuple[str, ...] = ()
-    method: Literal["pooled", "meta"] = "pooled"
+class MetaTask(SharedSettings, frozen=True, tag_field="kind", tag="gwas-meta"):
+    min_info: Annotated[float, Meta(ge=0, le=1)] = 0.0

@@ -1,0 +1,200 @@
+"""A site's half of a meta-analysis. `holders` decides which variants leave; this, which columns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import structlog
+from numpy.typing import NDArray
+
+from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
+from fedq.errors import BrokenInvariantError, FedqError, Rejected
+from fedq.gwas.census import BY_NAME, VARIANTS
+from fedq.gwas.filters import SharedSettings
+from fedq.gwas.holders import VOTES_BITS, Holder, Share, encode_note, recall_note
+from fedq.gwas.lists import Census, array, decode
+from fedq.gwas.meta_sums import FIXED, MAX_SAMPLES, RANDOM, SIZED, Allowed, Layout, Request, Span
+from fedq.gwas.screening import Statistics, screen, write_dropped
+from fedq.gwas.settings import MetaTask
+from fedq.gwas.sumstats import read_sumstats
+from fedq.gwas.variants import Floats, Keys, Rows
+
+# Small enough that a block's working arrays stay in the processor's cache.
+BLOCK_VARIANTS = 1 << 14
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class _Offer:
+    by_name: bool
+    holder: Holder
+    statistics: Statistics
+    remarks: bytes
+
+
+class MetaSite:
+    """A `Participant`, over the table that `load` returns: see `screen` for its columns.
+
+    `load` is called when the table is first needed, and must always return the same rows.
+    Records of past releases are kept under `trait`.
+    """
+
+    plan: tuple[Charge, ...] = ()
+
+    def __init__(
+        self,
+        context: SiteContext,
+        settings: SharedSettings,
+        trait: str,
+        load: Callable[[], pl.DataFrame],
+        samples: int = 1,
+    ) -> None:
+        self._context, self._settings, self._trait, self._load = context, settings, trait, load
+        self._offer: _Offer | None = None
+        self.profile = Profile(samples)
+
+    def answer(self, name: str, payload: bytes) -> Contribution | Statement:
+        if name == VARIANTS:
+            offer = self.offer(payload == BY_NAME)
+            return offer.holder.listing(offer.remarks)
+        if name != FIXED and not (name == RANDOM and self._settings.random_effects):
+            raise Rejected("unknown_question")
+        request = decode(payload, Request)
+        offer = self.offer(decode(request.census, Census).by_name)
+        share = offer.holder.share(request.census)
+        allowed = Allowed.of(share.tally, self._context.job.groups.min_size)
+        layout = Layout(name, request.span, len(share.tally.holders), self._settings.random_effects)
+        notes = self._pin_correction(offer.statistics.correction)
+        terms = name.encode() + request.span.encode()
+        if name == FIXED:
+            words = _fixed(offer.statistics, share, allowed, layout, request.span)
+        else:
+            between = array(request.between, "<f8", share.tally.size)
+            words = _random(offer.statistics, share, allowed, layout, between)
+            notes |= self._pin_between(offer.statistics, share, between)
+            terms += request.between
+        return offer.holder.contribution(share, words, terms, notes)
+
+    def learner(self, preparation: bytes) -> Learner:
+        raise Rejected("no_training")
+
+    def offer(self, by_name: bool) -> _Offer:
+        if self._offer is None or (by_name and not self._offer.by_name):
+            self._offer = None  # Its memory is free before the table is read again.
+            self._offer = self._prepare(by_name)
+        return self._offer
+
+    def _prepare(self, by_name: bool) -> _Offer:
+        table, report = self._load(), self._context.folder / "dropped.tsv"
+        screened = screen(table, self._settings, by_name)
+        write_dropped(report, table, screened.faults)
+        del table
+        variants, statistics = screened.variants, screened.statistics
+        log.info("variants read", usable=len(variants), **screened.dropped)
+        if not len(variants):
+            counts = ", ".join(f"{count:,} {why}" for why, count in screened.dropped.items())
+            raise FedqError(
+                f"{self._context.data} has no usable variant ({counts}).",
+                f"{report} lists the rows. `fedq gwas check` shows how the data is read.",
+            )
+        marks = {SIZED: ~np.isnan(statistics.n)[variants.rows]}
+        frequency = statistics.frequency[variants.rows]
+        holder = Holder(self._context, self._trait, variants, frequency, marks)
+        return _Offer(variants.by_name, holder, statistics, screened.remarks.encode())
+
+    def _pin_correction(self, correction: float) -> dict[str, bytes]:
+        """Sums that differ in one site's correction alone subtract to that site's statistics."""
+        name = f"gwas/correction/{self._trait}"
+        if (earlier := recall_note(self._context, name)) is None:
+            return {name: encode_note(correction)}
+        if decode(earlier, float) != correction:
+            raise Rejected("genomic_control_changed")
+        return {}
+
+    def _pin_between(
+        self, statistics: Statistics, share: Share, between: Floats
+    ) -> dict[str, bytes]:
+        """Each further τ² would be two more equations for the holders' β and SE."""
+        name, asked = f"gwas/between/{self._trait}", between[share.slots] > 0
+        slots, error = share.slots[asked], statistics.error[share.rows[asked]]
+        tags: Keys = share.tally.keys[slots] ^ error.view(np.uint64)
+        record = pl.DataFrame({"tag": tags, "between": between[slots]})
+        if (note := recall_note(self._context, name)) is not None:
+            old_tags, old_values = decode(note, tuple[memoryview, memoryview])
+            old = pl.DataFrame({"tag": array(old_tags, "<u8"), "between": array(old_values, "<f8")})
+            record = record.join(old, on=["tag", "between"], how="anti")
+            if record.join(old, on="tag", how="semi").height:
+                raise Rejected("between_study_variance_changed")
+            record = pl.concat((old, record))
+        columns = record["tag"].to_numpy().astype("<u8"), record["between"].to_numpy().astype("<f8")
+        return {name: encode_note([column.data for column in columns])}
+
+
+def _blocks(share: Share) -> Iterator[tuple[slice, Rows | slice, Rows | slice]]:
+    """Runs of the share's entries, with their slots and rows."""
+    for start in range(0, share.slots.size, BLOCK_VARIANTS):
+        part = slice(start, start + BLOCK_VARIANTS)
+        slots = share.slots[part]
+        whole = slots[-1] - slots[0] + 1 == slots.size
+        yield part, slice(slots[0], slots[-1] + 1) if whole else slots, share.rows[part]
+
+
+def _put(
+    words: NDArray[np.int64], layout: Layout, slots: Rows | slice, values: Mapping[str, Floats]
+) -> None:
+    for name, column in layout.columns.items():
+        for row, encoded in zip(words[column.rows], column.scale.encode(values[name]), strict=True):
+            row[slots] = encoded
+
+
+def _fixed(
+    statistics: Statistics, share: Share, allowed: Allowed, layout: Layout, span: Span
+) -> NDArray[np.int64]:
+    words = np.zeros((layout.words, share.tally.size), np.int64)
+    for part, slots, rows in _blocks(share):
+        flipped = share.flipped[part]
+        sign = 1.0 - 2.0 * flipped
+        beta, weight = statistics.beta[rows] * sign, 1 / np.square(statistics.error[rows])
+        # `fmax` makes zeros of NaNs, all of which are in columns that are not allowed.
+        n = np.rint(np.fmax(statistics.n[rows], 0)) * allowed.n[slots]
+        frequency = np.fmax(statistics.frequency[rows] * sign + flipped, 0)
+        frequency *= np.where(allowed.frequency_weighted[slots], n, 2.0**span.most_n)
+        values = {
+            "weight": weight,
+            "effect": weight * beta,
+            "chi2": weight * beta * beta * allowed.q[slots],
+            "weight2": weight * weight * allowed.random[slots],
+            "frequency": frequency * allowed.frequency[slots],
+        }
+        _put(words, layout, slots, values)
+        words[-1][slots] = n.astype(np.int64) << VOTES_BITS | share.votes[part]
+    return words
+
+
+def _random(
+    statistics: Statistics, share: Share, allowed: Allowed, layout: Layout, between: Floats
+) -> NDArray[np.int64]:
+    if not (np.isfinite(between) & (between >= 0)).all():
+        raise Rejected("malformed")
+    asked = between > 0
+    if (asked & ~allowed.random).any():
+        raise Rejected("too_few_holders")
+    words = np.zeros((layout.words, share.tally.size), np.int64)
+    for part, slots, rows in _blocks(share):
+        weight = asked[slots] / (np.square(statistics.error[rows]) + between[slots])
+        beta = statistics.beta[rows] * (1.0 - 2.0 * share.flipped[part])
+        _put(words, layout, slots, {"weight": weight, "effect": weight * beta})
+    return words.compress(asked, axis=1)
+
+
+def participant(context: SiteContext) -> MetaSite:
+    task = context.job.task
+    if not isinstance(task, MetaTask):
+        raise BrokenInvariantError("not a gwas-meta job")
+    # A file has one trait. If a job could name it, a new name would escape the site's records.
+    site = MetaSite(context, task, "", lambda: read_sumstats(context.data, context.columns).table)
+    n = site.offer(task.match == "rsid").statistics.n
+    site.profile = Profile(round(np.max(n, initial=1, where=n <= MAX_SAMPLES)))
+    return site

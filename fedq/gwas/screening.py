@@ -1,0 +1,131 @@
+"""From a site's table of results to the variants that it offers. Nothing here leaves the site."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from fedq.gwas.filters import SharedSettings
+from fedq.gwas.meta_sums import MAX_ERROR_BITS, MAX_SAMPLES, MAX_Z_BITS, Remarks, Span
+from fedq.gwas.results import as_text, inflation
+from fedq.gwas.settings import MetaTask
+from fedq.gwas.variants import Fault, Floats, Variants, blame, identify
+
+# With fewer variants, a fingerprint could be searched for the statistics behind it.
+FINGERPRINT_VARIANTS = 3
+FINGERPRINT_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """An entry for each row of the table, for its effect allele. NaN where unknown."""
+
+    beta: Floats
+    error: Floats
+    frequency: Floats
+    n: Floats
+    # What genomic control multiplied the variances by.
+    correction: float
+
+
+@dataclass(frozen=True)
+class Screened:
+    variants: Variants
+    faults: NDArray[np.uint8]
+    statistics: Statistics
+    remarks: Remarks
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        counts = np.bincount(self.faults[self.faults > 0])
+        return {Fault(at).name.lower(): int(counts[at]) for at in np.flatnonzero(counts).tolist()}
+
+
+def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False) -> Screened:
+    """`table` has the columns of `identify`, and `beta`, `standard_error`, `frequency` and `n`.
+
+    It may have `maf`, `info` and `fault`. Without any positions, it is keyed by name.
+    """
+    beta, error, frequency, n = (
+        _floats(table, name) for name in ("beta", "standard_error", "frequency", "n")
+    )
+    faults = np.zeros(table.height, np.uint8)
+    if "fault" in table.columns:
+        faults += table["fault"].to_numpy()
+    with np.errstate(all="ignore"):
+        z = np.abs(beta / error)
+    plausible = (error >= 2.0**-MAX_ERROR_BITS) & (error <= 2.0**MAX_ERROR_BITS)
+    blame(faults, ~np.isfinite(beta), Fault.BAD_EFFECT)
+    blame(faults, ~plausible, Fault.BAD_STANDARD_ERROR)
+    blame(faults, z >= 2.0**MAX_Z_BITS, Fault.BAD_EFFECT)
+    blame(faults, (frequency < 0) | (frequency > 1), Fault.BAD_FREQUENCY)
+    blame(faults, (n < 1) | (n > MAX_SAMPLES), Fault.BAD_SAMPLE_SIZE)
+
+    # From all sound rows, so that these do not move when a job's filters do.
+    z = z[faults == 0]
+    fingerprint = blake3(z.data.cast("B")).digest(FINGERPRINT_BYTES) if z.size else b""
+    correction = 1.0
+    if settings.genomic_control in ("sites", "both") and z.size:
+        correction = max(inflation(z), 1.0)
+        error = np.minimum(error * math.sqrt(correction), 2.0**MAX_ERROR_BITS)
+    sound = faults == 0
+    span = _span(error[sound], z, n[sound])
+    remarks = Remarks(span, fingerprint if z.size >= FINGERPRINT_VARIANTS else b"")
+    del z
+
+    _filter(table, settings, faults, frequency, n)
+    by_name |= table["position"].null_count() == table.height
+    variants, faults = identify(table, by_name, faults, (beta, error))
+    return Screened(variants, faults, Statistics(beta, error, frequency, n, correction), remarks)
+
+
+def write_dropped(path: Path, table: pl.DataFrame, faults: NDArray[np.uint8]) -> None:
+    rows = np.flatnonzero(faults)
+    line = table["line"].gather(rows) if "line" in table.columns else pl.Series(rows + 1)
+    reasons = pl.Series([fault.name.lower() for fault in Fault]).gather(faults[rows])
+    name = as_text(table["name"].gather(rows).cast(pl.String))
+    dropped = pl.DataFrame({"line": line, "variant": name, "reason": reasons})
+    dropped.write_csv(path, separator="\t", null_value="NA")
+
+
+def _floats(table: pl.DataFrame, name: str) -> Floats:
+    if name not in table.columns:
+        return np.broadcast_to(np.nan, table.height)
+    values: Floats = table[name].cast(pl.Float64).to_numpy()
+    return values
+
+
+def _filter(
+    table: pl.DataFrame,
+    settings: SharedSettings,
+    faults: NDArray[np.uint8],
+    frequency: Floats,
+    n: Floats,
+) -> None:
+    maf = np.minimum(frequency, 1 - frequency)
+    if "maf" in table.columns:
+        maf = np.fmin(maf, _floats(table, "maf"))
+    if settings.min_maf:
+        blame(faults, np.isnan(maf), Fault.BAD_FREQUENCY)
+        # The margin keeps 1 - 0.9 from falling short of 0.1.
+        blame(faults, maf < settings.min_maf - 1e-12, Fault.LOW_MAF)
+    if isinstance(settings, MetaTask) and settings.min_info:
+        blame(faults, _floats(table, "info") < settings.min_info, Fault.LOW_INFO)
+    maf *= n
+    blame(faults, maf < (settings.min_carriers - 0.5) / 2, Fault.FEW_CARRIERS)
+
+
+def _span(error: Floats, z: Floats, n: Floats) -> Span:
+    """Coarse, since the aggregator reads it: SE to a factor of 4, and |z| only beyond 256."""
+    if not error.size:
+        return Span(0, 0, 8, 0)
+    return Span(
+        2 * math.floor(math.log2(error.min()) / 2),
+        2 * math.ceil(math.log2(error.max()) / 2),
+        8 * math.ceil(math.log2(max(z.max() * 1.001, 2)) / 8) if z.max() < 2**32 else MAX_Z_BITS,
+        int(np.fmax.reduce(n, initial=0) + 1).bit_length(),
+    )

@@ -1,0 +1,258 @@
+"""What makes two sites' rows one variant, and which allele its statistics count.
+
+A variant's *key* is 64 bits: its *place* (chromosome and position, or its rsID when matching by
+name) above a code for its alleles. Its *pair* spells the alleles as "other/counted". Sites turn
+all statistics to the counted allele, whichever their own files name as the effect allele.
+
+- A SNP is the same variant with its alleles swapped or on the other strand.
+- A/T and C/G SNPs read alike on both strands, so `holders` settles those.
+- An insertion and the deletion with the same letters are two variants: the pair is "REF/ALT".
+"""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Keys = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Rows = NDArray[np.intp]
+
+MAX_VARIANTS = 100_000_000
+POSITION_BITS = 28
+ALLELE_BITS = 31
+ALLELE = r"[A-Za-z*<-][A-Za-z0-9<>:_]{0,9999}"
+PALINDROMES = ("A/T", "C/G")
+# The SNPs whose letters tell their strand, in both strands' spellings.
+STRANDED = {"A/C": 0, "T/G": 0, "A/G": 1, "T/C": 1}
+
+_SNP_CODES = STRANDED | {"A/T": 2, "C/G": 3}
+_DIGITS = {"1": "A", "2": "C", "3": "G", "4": "T"}
+_X, _MITOCHONDRION, _MITOCHONDRION_LENGTH = 23, 25, 16_600
+_CHROMOSOMES = {str(number): number for number in range(1, 26)} | {
+    **dict.fromkeys(("X", "XY", "PAR1", "PAR2"), _X),
+    **dict.fromkeys(("M", "MT", "26"), _MITOCHONDRION),
+    "Y": 24,
+}
+
+
+class Fault(IntEnum):
+    """Why a row stays at its site. Its name, in lower case, is what users see."""
+
+    NONE = 0
+    BAD_CHROMOSOME = 1
+    BAD_POSITION = 2
+    NO_RSID = 3
+    BAD_ALLELES = 4
+    DUPLICATE = 5
+    CONFLICTING_DUPLICATE = 6
+    NOT_ADDITIVE = 7
+    FAILED_TEST = 8
+    BAD_EFFECT = 9
+    BAD_STANDARD_ERROR = 10
+    BAD_FREQUENCY = 11
+    BAD_SAMPLE_SIZE = 12
+    WRONG_FIELD_COUNT = 13
+    LOW_MAF = 14
+    LOW_INFO = 15
+    FEW_CARRIERS = 16
+
+
+@dataclass(frozen=True)
+class Variants:
+    """A site's usable variants, in the order of their keys. Each array has one entry for each."""
+
+    by_name: bool
+    keys: Keys
+    # Its row in the table that was given to `identify`.
+    rows: Rows
+    # Whether that row's effect allele is the pair's other allele, not the counted one.
+    flipped: Mask
+    # Chromosome above position; 0 if unknown.
+    places: Keys
+    names: pl.Series
+    # An index into `pairs`.
+    pair: NDArray[np.uint32]
+    pairs: list[str]
+
+    def __len__(self) -> int:
+        return self.keys.size
+
+    def select(self, chosen: Mask | Rows) -> "Variants":
+        """Those that pass a filter."""
+        at = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        arrays = self.keys[at], self.rows[at], self.flipped[at], self.places[at]
+        return Variants(self.by_name, *arrays, self.names.gather(at), self.pair[at], self.pairs)
+
+    def pairs_in_use(self) -> list[str]:
+        """`pairs`, blank where only dropped rows have them: their alleles stay at the site."""
+        used = np.bincount(self.pair, minlength=len(self.pairs)) > 0
+        return [pair if use else "" for pair, use in zip(self.pairs, used, strict=True)]
+
+    @property
+    def palindromic(self) -> Mask:
+        return np.array([pair in PALINDROMES for pair in self.pairs], bool).take(self.pair)
+
+
+def identify(
+    table: pl.DataFrame,
+    by_name: bool = False,
+    faults: NDArray[np.uint8] | None = None,
+    values: tuple[Floats, Floats] | None = None,
+) -> tuple[Variants, NDArray[np.uint8]]:
+    """Returns the table's variants, and each of its rows' `Fault`.
+
+    `table` has `chromosome`, `name`, `effect` and `other` (text or categorical) and `position`
+    (integer), all nullable. `other` is taken for an indel's reference allele, except where an
+    optional `effect_is_reference` is true. Rows that already have `faults` are left out.
+
+    Rows with one key are all dropped, unless their `values` (β and SE) agree: then one is kept.
+    """
+    faults = np.zeros(table.height, np.uint8) if faults is None else faults.copy()
+    places, misplaced = _places(table)
+    pairs, pair, codes, flipped = _alleles(table)
+    if by_name:
+        keys = _name_keys(table["name"])
+        blame(faults, keys == 0, Fault.NO_RSID)
+    else:
+        keys = places << ALLELE_BITS
+        np.copyto(faults, misplaced, where=faults == 0)
+    keys ^= codes.take(pair)
+    blame(faults, pair == 0, Fault.BAD_ALLELES)
+
+    rows = np.flatnonzero(faults == 0)
+    keys = keys[rows]
+    if not (keys[1:] > keys[:-1]).all():
+        order = np.argsort(keys, kind="stable")
+        rows, keys = rows[order], keys[order]
+        _blame_duplicates(faults, keys, rows, flipped, values)
+        single = faults[rows] == 0
+        rows, keys = rows[single], keys[single]
+    names = table["name"].cast(pl.String)
+    if rows.size < table.height or not (rows[1:] > rows[:-1]).all():
+        flipped, places, pair, names = flipped[rows], places[rows], pair[rows], names.gather(rows)
+    return Variants(by_name, keys, rows, flipped, places, names, pair, pairs), faults
+
+
+def blame(faults: NDArray[np.uint8], wrong: Mask, fault: Fault) -> None:
+    """Gives `fault` to the `wrong` rows that have none yet."""
+    rows = np.flatnonzero(wrong)
+    faults[rows[faults[rows] == 0]] = fault
+
+
+def _blame_duplicates(
+    faults: NDArray[np.uint8],
+    keys: Keys,
+    rows: Rows,
+    flipped: Mask,
+    values: tuple[Floats, Floats] | None,
+) -> None:
+    repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
+    this, last = rows[repeats], rows[repeats - 1]
+    faults[this] = Fault.DUPLICATE
+    if values is not None:
+        beta, error = values
+        turned = np.where(flipped[this] == flipped[last], beta[this], -beta[this])
+        repeats = repeats[(turned != beta[last]) | (error[this] != error[last])]
+    if repeats.size:
+        faults[rows[np.isin(keys, keys[repeats])]] = Fault.CONFLICTING_DUPLICATE
+
+
+def _distinct(column: pl.Series) -> tuple[list[str], NDArray[np.uint32]]:
+    """A column's distinct texts ("" for null), and each row's index into them."""
+    column = column if column.dtype == pl.Categorical else column.cast(pl.String)
+    column = column.cast(pl.Categorical).fill_null("")
+    texts = column.unique()
+    codes = texts.to_physical().to_numpy()
+    index = np.zeros(codes.max(initial=0) + 1, np.uint32)
+    index[codes] = np.arange(codes.size)
+    return texts.to_list(), index.take(column.to_physical().to_numpy())
+
+
+def _places(table: pl.DataFrame) -> tuple[Keys, NDArray[np.uint8]]:
+    texts, index = _distinct(table["chromosome"])
+    plain = (re.sub(r"^(CHR)?0?|\.0+$", "", text.strip().upper()) for text in texts)
+    chromosome = np.array([_CHROMOSOMES.get(text, 0) for text in plain], np.uint8).take(index)
+    position = table["position"].cast(pl.Int64).fill_null(0).to_numpy()
+    # 25 is the mitochondrion in GWAS-SSF, and X's pseudo-autosomal region in PLINK.
+    chromosome[(chromosome == _MITOCHONDRION) & (position > _MITOCHONDRION_LENGTH)] = _X
+    faults = np.zeros(table.height, np.uint8)
+    faults[(position < 1) | (position >= 1 << POSITION_BITS)] = Fault.BAD_POSITION
+    faults[chromosome == 0] = Fault.BAD_CHROMOSOME
+    places = chromosome.astype(np.uint64)
+    places <<= POSITION_BITS
+    places |= position.view(np.uint64)
+    places[faults != 0] = 0
+    return places, faults
+
+
+def _alleles(table: pl.DataFrame) -> tuple[list[str], NDArray[np.uint32], Keys, Mask]:
+    """The distinct pairs ("" first, for bad alleles), each row's, their codes, and the flips."""
+    (effects, effect), (others, other) = _distinct(table["effect"]), _distinct(table["other"])
+    spelling = (effect.astype(np.int64) * len(others) + other) << 1
+    if "effect_is_reference" in table.columns:
+        spelling |= table["effect_is_reference"].fill_null(False).to_numpy()
+    spellings, index = _factor(spelling, 2 * len(effects) * len(others))
+    pairs, found, flips = {"": 0}, [], []
+    for each in spellings.tolist():
+        one, two = divmod(each >> 1, len(others))
+        pair, flip = _spell(effects[one].strip(), others[two].strip(), bool(each & 1))
+        found.append(pairs.setdefault(pair, len(pairs)))
+        flips.append(flip)
+    codes = [_SNP_CODES.get(pair, 4 + _hash(pair) % (2**ALLELE_BITS - 4)) for pair in pairs]
+    return (
+        list(pairs),
+        np.array(found, np.uint32).take(index),
+        np.array(codes, np.uint64),
+        np.array(flips, bool).take(index),
+    )
+
+
+def _factor(codes: NDArray[np.int64], bound: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """As `np.unique` with the inverse, without sorting the rows."""
+    if bound > codes.size:
+        distinct = pl.Series(codes).unique().sort().to_numpy()
+        return distinct, np.searchsorted(distinct, codes)
+    present = np.zeros(bound, bool)
+    present[codes] = True
+    return np.flatnonzero(present), (np.cumsum(present) - 1).take(codes)
+
+
+def _spell(effect: str, other: str, effect_is_reference: bool) -> tuple[str, bool]:
+    """The pair ("" if there is none), and whether `effect` is its other allele."""
+    effect, other = _DIGITS.get(effect, effect), _DIGITS.get(other, other)
+    bases = not (effect + other).upper().strip("ACGT")
+    # Simulated data has alleles such as D and d, which differ only in case.
+    if bases or effect.upper() != other.upper():
+        effect, other = effect.upper(), other.upper()
+    known = all(re.fullmatch(ALLELE, each) and each not in ("N", "NA") for each in (effect, other))
+    if not known or effect == other:
+        return "", False
+    if bases and len(effect) != len(other):
+        flip = effect_is_reference
+    elif bases and len(effect) == 1:
+        flip = f"{other}/{effect}" not in _SNP_CODES
+    else:
+        flip = effect < other
+    return (f"{effect}/{other}" if flip else f"{other}/{effect}"), flip
+
+
+def _name_keys(names: pl.Series) -> Keys:
+    """An rsID's number takes the place's bits. Other names are hashed. 0 where there is none."""
+    names = names.cast(pl.String).str.to_lowercase()
+    numbers = names.str.extract(r"^rs(\d+)$").cast(pl.UInt32, strict=False)
+    keys = numbers.fill_null(0).to_numpy().astype(np.uint64) << ALLELE_BITS
+    odd = numbers.is_null() & names.is_not_null() & (names != ".")
+    hashes = [_hash(name) | 1 << 63 for name in names.filter(odd)]
+    keys[odd.fill_null(False).to_numpy()] = np.array(hashes, np.uint64)
+    return keys
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
