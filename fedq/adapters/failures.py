@@ -10,7 +10,7 @@ from pathlib import Path
 from fedq.errors import FedqError
 
 # Their text names code, never data.
-_ABOUT_CODE = (AttributeError, ImportError, NameError, SyntaxError)
+_ABOUT_CODE = (ImportError, NameError, SyntaxError)
 _LIBRARIES = (
     "<",
     str(Path(__file__).parents[1]) + os.sep,
@@ -45,6 +45,8 @@ def _safe_text(error: BaseException) -> str:
         return os.strerror(error.errno)
     text = str(error)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if isinstance(error, AttributeError) and error.name in frame.f_code.co_names:
+        return f"{type(error.obj).__name__} has no `{error.name}`"
     literals = (each for each in frame.f_code.co_consts if isinstance(each, str))
     known = max((each for each in literals if text.startswith(each)), key=len, default="")
     return known if known in (text, "") else f"{known}…"

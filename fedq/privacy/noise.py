@@ -64,7 +64,8 @@ class Noise:
 
     def _words(self, count: int) -> NDArray[np.int64]:
         """Uniform 63-bit integers; signed ones convert to floats faster."""
-        return np.frombuffer(self._stream.update(bytes(8 * count)), "<i8") & (2**63 - 1)
+        words: NDArray[np.int64] = np.frombuffer(self._stream.update(bytes(8 * count)), "<i8")
+        return words & (2**63 - 1)
 
     def _log_uniform(self, count: int) -> NDArray[np.float64]:
         """Of 126 bits each, so that values near zero, which make the tails, keep full precision."""

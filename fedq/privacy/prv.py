@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from prv_accountant import PoissonSubsampledGaussianMechanism
 from prv_accountant.composers import Heterogeneous
 from prv_accountant.discretisers import CellCentred
 from prv_accountant.domain import Domain
@@ -27,6 +28,8 @@ _ORDER = np.repeat(_ORDERS, _ORDERS + 1)
 _TERM = np.concatenate([np.arange(order + 1) for order in _ORDERS])
 _STARTS = np.flatnonzero(_TERM == 0)
 _LOG_CHOOSE = gammaln(_ORDER + 1) - gammaln(_TERM + 1) - gammaln(_ORDER - _TERM + 1)
+_LOW_ORDERS = (1.05, 1.1, 1.2, 1.35, 1.5, 1.75)
+_ALL_ORDERS = np.concatenate([_LOW_ORDERS, _ORDERS])
 _NODES, _NODE_WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
@@ -127,10 +130,14 @@ def _renyi(charge: Charge) -> NDArray[np.float64]:
     peaks = np.maximum.reduceat(terms, _STARTS)
     scaled = np.exp((terms - np.repeat(peaks, _ORDERS + 1)).clip(-700))
     excess = peaks + np.log(np.add.reduceat(scaled, _STARTS))
-    divergence: NDArray[np.float64] = np.logaddexp(0, excess) / (_ORDERS - 1)
-    return divergence
+    whole = np.logaddexp(0, excess) / (_ORDERS - 1)
+    low = [whole[0]] * len(_LOW_ORDERS)  # It rises with the order, so this is a bound.
+    if charge.noise < 0.7 and whole[0] > 1e-6:  # Only here are the slow fractional orders worth it.
+        mechanism = PoissonSubsampledGaussianMechanism(charge.rate, charge.noise)
+        low = [float(mechanism.rdp(order)) + 1e-10 for order in _LOW_ORDERS]
+    return np.concatenate([low, whole])
 
 
 def _renyi_epsilon(divergence: Any, delta: float) -> float:
-    each = divergence - np.log(delta * _ORDERS) / (_ORDERS - 1) + np.log1p(-1 / _ORDERS)
+    each = divergence - np.log(delta * _ALL_ORDERS) / (_ALL_ORDERS - 1) + np.log1p(-1 / _ALL_ORDERS)
     return max(0.0, float(each.min()))
