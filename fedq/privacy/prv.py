@@ -66,8 +66,11 @@ class Composition:
         domain = Domain(-self._reach, self._reach + mesh, 2 * half)
         losses = [_Loss(charge, domain, self._floats[0]) for charge in self._charges]
         try:
-            composer = Heterogeneous([CellCentred().discretise(loss, domain) for loss in losses])
-            composed = composer.compute_composition(self._steps)
+            grids = [CellCentred().discretise(loss, domain) for loss in losses]
+            # Each step moves the grid to keep its mean. Moved far, it would lose the upper tail.
+            if np.dot([abs(grid.domain.shifts()) for grid in grids], self._steps) > 1:
+                return self.renyi_bound, self.renyi_bound
+            composed = Heterogeneous(grids).compute_composition(self._steps)
             with np.errstate(invalid="ignore", divide="ignore"):
                 _, estimate, upper = composed.compute_epsilon(self._delta, self._delta_error, error)
         except (RuntimeError, ValueError):  # The library's refusals, at the edge of its precision.
