@@ -167,7 +167,7 @@ def _catalogue(
     tally = Tally.of(census, keys)
     enough, changed = tally.count() >= min_size, np.zeros(keys.size, bool)
     for site, listing in listings.items():
-        changed |= tally.compare(listing.history)[1] & tally.holds(site)
+        changed |= tally.compare(site, listing.history)[1]
     withheld = {
         "too_few_sites": int(np.count_nonzero(listed < min_size)),
         "strand_unclear": int(np.count_nonzero((listed >= min_size) & ~enough)),
@@ -200,10 +200,13 @@ def _nothing_to_sum(withheld: Mapping[str, int], min_size: int) -> FedqError:
 def _union(listings: Mapping[str, Listing]) -> Keys:
     union = np.zeros(0, np.uint64)
     for listing in listings.values():
-        if not np.array_equal(keys := listing.keys.keys(), union):
-            union = np.concatenate((union, keys))
-            union.sort()
-            union = union[np.append(True, union[1:] != union[:-1])]
+        keys = listing.keys.keys()
+        if not union.size:
+            union = keys
+        elif not np.array_equal(keys, union):
+            at = np.searchsorted(union, keys)
+            new = union.take(at, mode="clip") != keys
+            union = np.insert(union, at[new], keys[new])
     return union
 
 
@@ -233,7 +236,8 @@ def _label(
         if seen.any():
             evidence = np.count_nonzero(telling)
             against = np.count_nonzero(telling & (own != earlier))
-            one_strand &= evidence >= STRAND_EVIDENCE and against <= STRAND_TOLERANCE * evidence
+            if evidence < STRAND_EVIDENCE or against > STRAND_TOLERANCE * evidence:
+                one_strand = False
         pair[slots] = np.where(earlier == 0, own, earlier)
         seen |= held
         if not placed:
@@ -275,12 +279,12 @@ def _clashes(labels: pl.DataFrame, partial: Mask, members: Mapping[str, Member])
     return _with_sites(found, holders)
 
 
-def _with_sites(found: pl.DataFrame, holders: list[pl.Expr]) -> pl.DataFrame:
+def _with_sites(found: pl.DataFrame, holders: Sequence[pl.Expr]) -> pl.DataFrame:
     sites = pl.concat_str(holders, separator=",", ignore_nulls=True)
     return found.select("name", "place", sites=sites).sort("name", "place")
 
 
-def _example(found: pl.DataFrame, holders: list[pl.Expr]) -> str:
+def _example(found: pl.DataFrame, holders: Sequence[pl.Expr]) -> str:
     clashes = _with_sites(found, holders)
     name = clashes["name"][0]
     places = [

@@ -10,6 +10,7 @@ from fedq.gwas.results import inflation
 from fedq.gwas.screening import Screened, screen, write_dropped
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.sumstats import read_sumstats
+from fedq.gwas.variants import Rows
 
 SHOWN_ROWS = 5
 
@@ -59,9 +60,12 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
     return [note for note, applies in notes.items() if applies]
 
 
-def _first_rows(table: pl.DataFrame, rows: np.ndarray) -> str:
-    wanted = "name chromosome position effect other beta standard_error frequency n".split()
-    first = table[np.sort(rows)[:SHOWN_ROWS]].select(c for c in wanted if c in table.columns)
+def _first_rows(table: pl.DataFrame, rows: Rows) -> str:
+    internal = ("line", "fault", "effect_is_reference")
+    first = table[np.sort(rows)[:SHOWN_ROWS]].select(pl.exclude(internal))
+    first = first.select(
+        "name", "chromosome", "position", pl.exclude("name", "chromosome", "position")
+    )
     cells = [first.columns, *([_cell(value) for value in row] for row in first.rows())]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

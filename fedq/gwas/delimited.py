@@ -15,13 +15,15 @@ import polars as pl
 
 from fedq.errors import FedqError
 
-BLOCK_BYTES = 16 << 20
+BLOCK_BYTES = 4 << 20
 MAX_LINE_BYTES = 1 << 20
 MAX_COLUMNS = 1000
 # Lines of titles and comments above the header, apart from a VCF's, which start with ##.
 MAX_TITLE_LINES = 200
 MAX_PREAMBLE_LINES = 100_000
 SAMPLE_ROWS = 1000
+# A line with this many familiar headings ends the search for the header.
+CONVINCING = 5
 SEPARATORS = "\t,;| "  # A space stands for any run of spaces and tabs.
 MISSING = ["NA", "#NA", "nan", "NaN", "."]
 
@@ -76,9 +78,11 @@ def find_header(path: Path, familiarity: Callable[[Sequence[str]], int]) -> Head
         )
     best, header = (0, False), None
     for at, line in enumerate(lines[:MAX_TITLE_LINES]):
+        if best >= (CONVINCING, True):
+            break
         for separator in SEPARATORS:
             headings = _split(line, separator)[: MAX_COLUMNS + 1]
-            if (familiar := familiarity(headings)) >= max(best[0], 1):
+            if (familiar := familiarity(headings)) and (familiar, True) > best:
                 rows = (_split(row, separator) for row in lines[at + 1 : at + 1 + SAMPLE_ROWS])
                 sample = [row for row in rows if any(row)]
                 if (score := (familiar, any(len(r) == len(headings) for r in sample))) > best:
@@ -112,6 +116,7 @@ def read_blocks(
             if not regular and header.separator == " ":
                 block = _squeeze(block)
                 regular = _count(block, " ") == separators
+            regular = regular and not _padded(block, header.separator.encode())
             table = _parse_regular(block, header, types) if regular else None
             if table is None or table.height != lines:
                 table = _parse_irregular(block, header, types)
@@ -125,11 +130,17 @@ def _count(block: bytes, character: str) -> int:
     return sum(int(np.count_nonzero(part)) for part in parts)
 
 
+def _padded(block: bytes, separator: bytes) -> bool:
+    if separator == b" " or b" " not in block:
+        return False
+    return separator + b" " in block or b" " + separator in block
+
+
 def _squeeze(block: bytes) -> bytes:
     """Leaves one space between fields, and none at either end of a line."""
     data = np.frombuffer(block.translate(bytes.maketrans(b"\t\r", b"  ")), np.uint8)
-    data = data[(data != 32) | np.append(False, data[:-1] > 32)]
-    return data.tobytes().replace(b" \n", b"\n")
+    squeezed: bytes = data[(data != 32) | np.append(False, data[:-1] > 32)].tobytes()
+    return squeezed.replace(b" \n", b"\n")
 
 
 def _parse_regular(
@@ -157,13 +168,13 @@ def _parse_irregular(
         (line + separator).str.extract_all(field) if b'"' in block else line.str.split(separator)
     )
     table = lines.to_frame().select(fields=fields, empty=line.str.contains(r'^[\s,;|"]*$|^#'))
-    width, fields = len(header.headings), pl.col("fields").list
-    spare = fields.slice(width).list.join("").str.strip_chars(separator + " ")
+    width, cells = len(header.headings), pl.col("fields").list
+    spare = cells.slice(width).list.join("").str.strip_chars(separator + " ")
     texts = (
-        fields.get(at, null_on_oob=True).str.strip_chars(separator + '" ').alias(str(at))
+        cells.get(at, null_on_oob=True).str.strip_chars(separator + '" ').alias(str(at))
         for at in types
     )
     return table.select(
         *(text.replace([*MISSING, ""], None) for text in texts),
-        ragged=pl.when(~pl.col("empty")).then((fields.len() < width) | (spare != "")),
+        ragged=pl.when(~pl.col("empty")).then((cells.len() < width) | (spare != "")),
     )

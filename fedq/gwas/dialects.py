@@ -13,7 +13,7 @@ _HEADINGS = {
     "posb36 posb37 posb38 posgrch37 posgrch38 poshg19 poshg38 bphg19 bphg38",
     "name": "rsid rsids rsnumber rs snp id snpid markername markerid marker variantid variant "
     "snpname name",
-    "effect": "effectallele ea testedallele testallele codedallele riskallele incallele alleleeffect",
+    "effect": "effectallele ea testedallele testallele codedallele riskallele incallele",
     "other": "otherallele nea oa noneffectallele noncodedallele nonriskallele decallele omitted ax",
     "reference": "ref referenceallele refallele reference",
     "alternate": "alt alternateallele altallele alternativeallele alternate alt1",
@@ -25,8 +25,8 @@ _HEADINGS = {
     "ci_upper": "ciupper u95 or95u orupper upperci",
     "neg_log_10_p": "neglog10pvalue log10p mlog10p mlogp neglog10p lp",
     "p": "pvalue pboltlmm pboltlmminf p pval",
-    "frequency": "effectallelefrequency eaf effectallelefreq freqeffectallele eafreq codedallelefreq "
-    "freqtestedallele",
+    "frequency": "effectallelefrequency eaf effectallelefreq freqeffectallele eafreq "
+    "codedallelefreq freqtestedallele",
     "maf": "maf minorallelefrequency minoraf",
     "n": "n samplesize ntotal totaln totalsamplesize nsamples obsct nmiss nanalyzed ss",
     "cases": "ncase ncases ncas nca",
@@ -96,7 +96,7 @@ def recognise(headings: Sequence[str], mapping: Mapping[str, str]) -> Dialect:
     signed = (name for name, text in _SIGNATURES.items() if at.keys() >= set(text.split()))
     name = next(signed, "table")
     at = {heading: index for heading, index in at.items() if index not in chosen.values()}
-    columns = {}
+    columns: dict[str, int] = {}
     for role, text in _HEADINGS.items():
         found = [index for index, each in enumerate(folded) if each in at and each in text.split()]
         if len(found) > 1 and role in _DECISIVE and role not in chosen:

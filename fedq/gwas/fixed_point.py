@@ -53,7 +53,7 @@ class Scale(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def decode(self, words: NDArray[np.int64]) -> NDArray[np.float64]:
         """Takes a sum of `encode`'s results, in its shape."""
-        total = words[-1] * 2.0**self.bottom
+        total: NDArray[np.float64] = words[-1] * 2.0**self.bottom
         for place in range(1, self.words):
             total += words[-1 - place] * 2.0 ** (self.bottom + place * self._word_bits)
         return total

@@ -30,7 +30,6 @@ from fedq.gwas.lists import (
     Listing,
     Names,
     Narrow,
-    Release,
     decode,
     pack_bits,
     signed_part,
@@ -56,6 +55,7 @@ class Share:
     The arrays have an entry for each variant that this site contributes, in the slots' order.
     """
 
+    census: memoryview
     census_id: bytes
     tally: Tally
     slots: Rows
@@ -132,7 +132,7 @@ class Holder:
         flipped, votes = flipped[own], votes[own]
         # The votes for the rare letter are a frequency column too.
         votes[(tally.count(FREQUENCY) < min_size)[slots]] &= 1
-        return Share(census_id, tally, slots, self._rows[own], flipped, votes)
+        return Share(memoryview(census), census_id, tally, slots, self._rows[own], flipped, votes)
 
     def contribution(
         self,
@@ -142,14 +142,13 @@ class Holder:
         notes: Mapping[str, bytes] | None = None,
     ) -> Contribution:
         """`terms` is whatever else the members must agree on, such as scales or coefficients."""
-        tally, history = share.tally, self._history()
-        held = tally.holds(self._context.name)
-        known, changed = tally.compare(history)
-        if (held & changed).any():
-            raise Rejected("holders_changed")
-        notes = dict(notes or {})
-        if (new := held & ~known).any():
-            notes[self._note] = encode_note([*history, tally.release(new)])
+        tally, history, notes = share.tally, self._history(), dict(notes or {})
+        if share.census_id not in (blake3(census).digest() for census in history):
+            new, changed = tally.compare(self._context.name, history)
+            if changed.any():
+                raise Rejected("holders_changed")
+            if new.any():
+                notes[self._note] = encode_note([*history, share.census])
         context = blake3(share.census_id + terms).digest()
         return Contribution(values.ravel(), context, frozenset(tally.holders), notes=notes)
 
@@ -177,8 +176,9 @@ class Holder:
         votes[self._palindromes] += first_is_rare << VOTE_BITS | second_is_rare << 2 * VOTE_BITS
         return flipped, votes
 
-    def _history(self) -> list[Release]:
-        return decode(recall_note(self._context, self._note) or b"\x90", list[Release])
+    def _history(self) -> tuple[memoryview, ...]:
+        note = recall_note(self._context, self._note)
+        return () if note is None else decode(note, tuple[memoryview, ...])
 
     def _path(self, census_id: bytes) -> Path:
         return self._context.folder / f"census-{FORMAT}-{census_id.hex()}"

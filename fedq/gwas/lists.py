@@ -1,4 +1,4 @@
-"""Variant lists as they travel: a site's listing, the census of all sites, and past releases."""
+"""Variant lists as they travel: a site's listing, and the census of all sites."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -76,8 +76,10 @@ class KeyList(Message, frozen=True):
 
     @classmethod
     def of(cls, keys: Keys) -> "KeyList":
-        steps = np.diff(keys >> ALLELE_BITS, prepend=np.uint64(0))
-        return cls(Narrow.of(steps, "<u2"), Narrow.of(keys & (2**ALLELE_BITS - 1), "u1"))
+        steps, alleles = keys >> ALLELE_BITS, keys.astype(np.uint32)
+        steps[1:] -= steps[:-1]
+        alleles &= 2**ALLELE_BITS - 1
+        return cls(Narrow.of(steps, "<u2"), Narrow.of(alleles, "u1"))
 
     def keys(self) -> Keys:
         keys = self.steps.widen()
@@ -126,16 +128,6 @@ class Names(Message, frozen=True):
         return names.scatter(np.flatnonzero(odd[wanted]), rest.filter(wanted[odd]))
 
 
-class Release(Message, frozen=True):
-    """Variants to whose sums a site has contributed, and who else did."""
-
-    by_name: bool
-    palindromes: Palindromes
-    keys: KeyList
-    # By site and mark, a bit for each key.
-    holders: dict[str, dict[str, bytes]]
-
-
 class Listing(Message, frozen=True):
     """A site's answer to the question `variants`."""
 
@@ -149,7 +141,8 @@ class Listing(Message, frozen=True):
     pair: Narrow
     names: Names
     places: memoryview  # Only when keys are made from names.
-    history: list[Release] = []
+    # The censuses under which the site has released sums.
+    history: tuple[memoryview, ...] = ()
     remarks: bytes = b""
 
 

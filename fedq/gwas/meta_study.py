@@ -27,7 +27,15 @@ from fedq.gwas.meta_sums import (
     Request,
     Span,
 )
-from fedq.gwas.results import Block, blocks, inflation, neg_log_10_p, write_results
+from fedq.gwas.results import (
+    Block,
+    blocks,
+    chi2_neg_log_10_p,
+    inflation,
+    neg_log_10_p,
+    p_values,
+    write_results,
+)
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.variants import Floats, Rows
 
@@ -141,8 +149,6 @@ class _Analysis:
         return np.where(self._allowed.random[block], excess / spread, np.nan)
 
     def _estimate(self, correction: float, block: Block) -> pl.DataFrame:
-        from scipy.special import chdtrc
-
         allowed, weight = self._allowed, self._fixed.get("weight", block)
         beta, error = self._fixed.get("effect", block) / weight, 1 / np.sqrt(weight)
         corrected = error * math.sqrt(correction)
@@ -159,7 +165,7 @@ class _Analysis:
             "n": pl.Series(n).set(pl.Series(~allowed.n[block]), None),
             "het_q": q,
             "het_i2": 100 * np.maximum(q - freedom, 0) / np.maximum(q, freedom),
-            "het_p": chdtrc(freedom, q),
+            "het_p": p_values(pl.Series(chi2_neg_log_10_p(q, freedom), nan_to_null=True)),
         }
         if self._settings.random_effects:
             columns |= self._random_effects(block, beta.copy(), error)

@@ -38,6 +38,21 @@ def neg_log_10_p(z: Floats) -> Floats:
     return result
 
 
+def chi2_neg_log_10_p(chi2: Floats, freedom: Floats) -> Floats:
+    """For whole degrees of freedom, where the tail is a finite series."""
+    from scipy.special import erfcx
+
+    half, odd = chi2 / 2, freedom - 2 * np.floor(freedom / 2)
+    capped = np.minimum(half, 1e6)  # Beyond it the series would overflow, and is negligible.
+    root = np.sqrt(capped)
+    series, term = odd * erfcx(root), np.where(odd, root * (2 / math.sqrt(math.pi)), 1)
+    for step in range(1, int(freedom.max(initial=0)) // 2 + 1):
+        series += term * (2 * step <= freedom)
+        term *= capped / (step + odd / 2)
+    result: Floats = np.abs(half - np.log(series)) / math.log(10)
+    return result
+
+
 def inflation(z: Floats) -> float:
     """λ: the median χ² over what chance alone would give."""
     return float(np.median(np.square(z))) / MEDIAN_CHI2
@@ -61,7 +76,8 @@ def write_results(
     for the counted allele, with NaN or null for what is unknown. Further columns follow the
     standard ones. Those whose names end in `beta` are turned to the effect allele too.
     """
-    holders, scores, withheld = catalogue.tally.count(), [], dict(catalogue.withheld)
+    scores: list[pl.Series] = []
+    holders, withheld = catalogue.tally.count(), dict(catalogue.withheld)
     alleles = pl.Series(catalogue.pairs).str.split_exact("/", 1).struct.unnest()
     letters = pl.concat(alleles.get_columns())
     withheld["frequency_contradicts_strand"] = 0

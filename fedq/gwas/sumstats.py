@@ -203,13 +203,9 @@ def _standardise(block: pl.DataFrame) -> pl.DataFrame:
 def _alleles(has: set[str]) -> dict[str, pl.Expr]:
     columns = {"effect": pl.col("effect"), "other": pl.lit(None, pl.Categorical)}
     if "reference" in has:
-        effect, reference = (
-            pl.col(role).cast(pl.String).str.to_uppercase() for role in ("effect", "reference")
-        )
-        # D and d are two alleles, but a and A are one.
-        same = (pl.col("effect") == pl.col("reference")) | (
-            (effect == reference) & (effect.str.strip_chars("ACGT") == "")
-        )
+        effect, reference = pl.col("effect"), pl.col("reference")
+        # GWAS-SSF says which of the two is the reference, as EA or OA.
+        same = (effect == reference) | (reference == "EA")
         alternate = pl.col("alternate") if "alternate" in has else columns["other"]
         columns["other"] = pl.when(same).then(alternate).otherwise("reference")
         columns["effect_is_reference"] = same
@@ -259,8 +255,13 @@ def _alleles_from_bim(table: pl.DataFrame, path: Path) -> pl.DataFrame:
     blocks = read_blocks(path, header, dict.fromkeys((1, 4, 5), pl.String()))
     alleles = pl.concat(blocks).select(name="1", first="4", second="5").unique("name", keep="none")
     effect = pl.col("effect").cast(pl.String)
-    other = pl.when(effect == pl.col("first")).then("second")
-    other = other.when(effect == pl.col("second")).then("first").cast(pl.Categorical)
+    other = (
+        pl.when(effect == pl.col("first"))
+        .then("second")
+        .when(effect == pl.col("second"))
+        .then("first")
+        .cast(pl.Categorical)
+    )
     joined = table.join(alleles, on="name", how="left", maintain_order="left")
     return joined.with_columns(other=other).drop("first", "second")
 

@@ -12,10 +12,9 @@ from fedq.gwas.lists import (
     PALINDROMIC,
     UNCLEAR,
     Census,
-    KeyList,
     Member,
     Palindromes,
-    Release,
+    decode,
     pack_bits,
     unpack_bits,
 )
@@ -49,7 +48,8 @@ class Tally:
         return self.keys.size
 
     def holds(self, site: str, mark: str = HELD) -> Mask:
-        return _bits(self.holders, site, mark, self.size)
+        raw = self.holders.get(site, {}).get(mark)
+        return np.zeros(self.size, bool) if raw is None else unpack_bits(raw, self.size)
 
     def count(self, mark: str = HELD) -> NDArray[np.uint8]:
         """How many holders each variant has; or how many of them put `mark` on it."""
@@ -58,32 +58,26 @@ class Tally:
             total += self.holds(site, mark).view(np.uint8)
         return total
 
-    def release(self, chosen: Mask) -> Release:
-        holders = {
-            site: {mark: pack_bits(self.holds(site, mark)[chosen]) for mark in marks}
-            for site, marks in self.holders.items()
-        }
-        return Release(self.by_name, self.palindromes, KeyList.of(self.keys[chosen]), holders)
-
-    def compare(self, history: Sequence[Release]) -> tuple[Mask, Mask]:
-        """The variants that were released before, and those of them whose holders have changed."""
-        known, changed = np.zeros(self.size, bool), np.zeros(self.size, bool)
-        marks = {mark for each in self.holders.values() for mark in each}
-        for release in history:
-            if release.by_name != self.by_name:
+    def compare(self, site: str, history: Sequence[memoryview]) -> tuple[Mask, Mask]:
+        """Of the variants that `site` holds: those that it has not released under the censuses
+        in `history`, and those that it has released beside other holders."""
+        held = self.holds(site)
+        new, changed = held.copy(), np.zeros(self.size, bool)
+        for census in (decode(raw, Census) for raw in history):
+            if census.by_name != self.by_name:
                 # Its variants cannot be told under the other kind of key.
-                return np.ones_like(known), np.ones_like(changed)
-            earlier = release.keys.keys()
-            now, then = _common(self.keys, earlier)
-            known[now] = True
-            if release.palindromes != self.palindromes:
-                changed[now] |= self.count(PALINDROMIC)[now] > 0
-            shared = marks & {mark for each in release.holders.values() for mark in each}
-            for site in self.holders.keys() | release.holders.keys():
-                for mark in shared | {HELD}:
-                    before = _bits(release.holders, site, mark, earlier.size)
-                    changed[now] |= self.holds(site, mark)[now] != before[then]
-        return known, changed
+                return held, held
+            keys = census.keys.keys()
+            earlier = Tally.of(census, keys, unpack_bits(census.summed, keys.size))
+            now, then = _common(self.keys, earlier.keys, earlier.holds(site))
+            new[now] = False
+            if earlier.palindromes != self.palindromes:
+                changed[now] |= self.holds(site, PALINDROMIC)[now]
+            # A mark that only one job has is a column that only one job sums.
+            for mark in self.holders[site].keys() & earlier.holders.get(site, {}).keys():
+                for other in self.holders.keys() | earlier.holders.keys():
+                    changed[now] |= self.holds(other, mark)[now] != earlier.holds(other, mark)[then]
+        return new, changed & held
 
 
 def _marks(member: Member, size: int, palindromes: Palindromes) -> Iterator[tuple[str, Mask]]:
@@ -108,14 +102,9 @@ def _marks(member: Member, size: int, palindromes: Palindromes) -> Iterator[tupl
     yield from ((mark, spread(mark) & held) for mark in member.marks if mark != UNCLEAR)
 
 
-def _bits(holders: dict[str, dict[str, bytes]], site: str, mark: str, size: int) -> Mask:
-    raw = holders.get(site, {}).get(mark)
-    return np.zeros(size, bool) if raw is None else unpack_bits(raw, size)
-
-
-def _common(these: Keys, those: Keys) -> tuple[Rows, Rows]:
-    """Where the keys that are in both stand in each."""
+def _common(these: Keys, those: Keys, chosen: Mask) -> tuple[Rows, Rows]:
+    """Where the `chosen` of `those` that are also in `these` stand in each."""
     at = np.searchsorted(these, those)
-    inside = np.flatnonzero(at < these.size)
+    inside = np.flatnonzero(chosen & (at < these.size))
     found = inside[these[at[inside]] == those[inside]]
     return at[found], found

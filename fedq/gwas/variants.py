@@ -121,7 +121,7 @@ def identify(
         keys = _name_keys(table["name"])
         blame(faults, keys == 0, Fault.NO_RSID)
     else:
-        keys = places << ALLELE_BITS
+        keys = places << np.uint64(ALLELE_BITS)
         np.copyto(faults, misplaced, where=faults == 0)
     keys ^= codes.take(pair)
     blame(faults, pair == 0, Fault.BAD_ALLELES)
@@ -247,7 +247,8 @@ def _name_keys(names: pl.Series) -> Keys:
     """An rsID's number takes the place's bits. Other names are hashed. 0 where there is none."""
     names = names.cast(pl.String).str.to_lowercase()
     numbers = names.str.extract(r"^rs(\d+)$").cast(pl.UInt32, strict=False)
-    keys = numbers.fill_null(0).to_numpy().astype(np.uint64) << ALLELE_BITS
+    keys = numbers.fill_null(0).to_numpy().astype(np.uint64)
+    keys <<= ALLELE_BITS
     odd = numbers.is_null() & names.is_not_null() & (names != ".")
     hashes = [_hash(name) | 1 << 63 for name in names.filter(odd)]
     keys[odd.fill_null(False).to_numpy()] = np.array(hashes, np.uint64)
