@@ -35,3 +35,14 @@ class Rejected(Exception):
 
 class BrokenInvariantError(Exception):
     """Our own fault. It stops the process."""
+
+
+def as_error(exception: Exception, doing: str) -> FedqError:
+    """An unexpected exception's type and place. Its text could hold a patient's value."""
+    if isinstance(exception, FedqError):
+        return exception
+    trace, place = exception.__traceback__, ""
+    while trace:
+        place = f" at {trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
+        trace = trace.tb_next
+    return FedqError(f"{doing} raised {type(exception).__name__}{place}.")

@@ -1,0 +1,211 @@
+"""The aggregator: a link to each site, and one job."""
+
+import math
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from fedq.errors import FedqError, Rejected
+from fedq.job import Job
+from fedq.protocol import topics
+from fedq.protocol.messages import Brief, Signed, Spending, Status, Terms, decode, encode
+from fedq.protocol.node import Host, Node
+from fedq.protocol.transfer import MAX_WINDOW_BYTES
+from fedq_aggregator.core.course import Course
+from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.pods import check_pods
+from fedq_aggregator.core.setup import AggregatorSetup
+from fedq_aggregator.core.view import describe
+
+# Shared among the sites, in each direction. It bounds what can queue in memory.
+_ALL_WINDOWS_BYTES = 16 << 20
+_LEAST_WINDOW_BYTES = 256 << 10
+
+
+class JobRecord(msgspec.Struct):
+    terms: Signed
+    started_s: float
+
+
+class Aggregator(Node):
+    def __init__(self, setup: AggregatorSetup, host: Host, chunk_bytes: int) -> None:
+        super().__init__(host)
+        setup.job.require_sites(len(setup.roster.sites))
+        check_pods(setup.job, setup.roster)
+        self._name = setup.roster.federation
+        self.subscription = topics.uplink(self._name, "+")
+        record = _job_record(host, setup)
+        self._terms = record.terms
+        self.federation = Federation(host, setup, record.terms.id, record.started_s, chunk_bytes)
+        self.course = Course(self.federation)
+        self._ended_s = math.inf
+        window = max(_ALL_WINDOWS_BYTES // len(setup.roster.sites), _LEAST_WINDOW_BYTES)
+        for member in self.federation.members.values():
+            member.link.window_bytes = min(window, MAX_WINDOW_BYTES)
+        self.federation.chronicle("started")
+
+    def on_connect(self) -> None:
+        for member in self.federation.members.values():
+            member.link.on_connect()
+            self.federation.stirred[member.name] = member
+
+    def on_packet(self, topic: str, payload: bytes) -> None:
+        member = self.federation.members.get(topics.party_of(topic))
+        if member is None:
+            raise Rejected("unknown_site")
+        self.federation.stirred[member.name] = member
+        session = member.link.peer_session
+        try:
+            member.link.receive(payload, partial(self._on_status, member, session))
+        except FedqError as error:
+            # One site's word must not stop the job. Its link has already chosen the other copy.
+            self.host.drop("second_aggregator", site=member.name, cause=error.cause)
+
+    def advance(self) -> float:
+        federation = self.federation
+        federation.timers.fire(self.host.now)
+        for member in list(federation.stirred.values()):
+            self._watch(member)
+        self.course.advance()
+        federation.changed.clear()
+        if self.connected:
+            stirred, federation.stirred = federation.stirred, {}
+            for member in stirred.values():
+                self._send(member)
+        if self.course.end:
+            self._see_sites_off()
+        if any(inquiry.stale for inquiry in self.course.inquiries) and not self.course.end:
+            return self.host.now
+        return federation.timers.next_s
+
+    def view(self) -> dict[str, Any]:
+        return describe(self.federation, self.course, connected=self.connected)
+
+    def _watch(self, member: Member) -> None:
+        if self.connected:
+            member.link.check_silence()
+        if member.online != member.link.online:
+            member.online = member.link.online
+            self.federation.touch(member)
+            if not member.online:
+                self.federation.chronicle("offline", site=member.name)
+                self.host.log(
+                    "debug" if self.course.end else "info", "site offline", site=member.name
+                )
+
+    def _send(self, member: Member) -> None:
+        federation, link = self.federation, member.link
+        packets = link.packets(partial(self._brief, member))
+        self.host.publish(topics.downlink(self._name, member.name), packets)
+        stir = partial(self._stir, member)
+        federation.timers.set(f"link/{member.name}", link.wake_s, stir)
+
+    def _stir(self, member: Member) -> None:
+        self.federation.stirred[member.name] = member
+
+    def _on_status(self, member: Member, session: bytes, raw: msgspec.Raw) -> None:
+        federation, status, record = self.federation, decode(raw, Status), member.record
+        returned = not member.online or session != member.link.peer_session
+        if returned:
+            federation.chronicle("online", site=member.name)
+            self.host.log("info", "site online", site=member.name)
+            federation.tell(member)
+        federation.touch(member)
+        self._take_spending(member, status)
+        if status.job != federation.job_id:
+            member.status = None
+            if record.state == "joined":
+                record.state = "opening"
+            return
+        member.status = status
+        member.introduced &= status.state != "opening"
+        if status.profile:
+            member.introduced = True
+            federation.set_profile(member, status.profile)
+            federation.tell(member)
+        if status.finished:
+            federation.tell(member)
+            if self.course.end:
+                return
+        self._take_state(member, status)
+        if self.course.training and not self.course.end:
+            self.course.training.on_status(member, status, returned=returned)
+        for inquiry in self.course.inquiries:
+            inquiry.on_status(member, status)
+
+    def _take_state(self, member: Member, status: Status) -> None:
+        # A site that has seen this job end, and dropped its state, has no more to give.
+        state = "spent" if status.finished else status.state
+        if state in ("joined", "spent") and member.profile is None:
+            state = "opening"
+        if state != member.record.state:
+            member.record.state = state
+            self.federation.save(member, before_packets=False)
+            self.federation.tell(member)
+            self.federation.chronicle(state, site=member.name)
+            level = "warning" if member.gone else "debug" if state == "opening" else "info"
+            self.host.log(level, f"site {state.replace('_', ' ')}", site=member.name)
+
+    def _take_spending(self, member: Member, status: Status) -> None:
+        ours, theirs = member.record.spending, status.spending
+        if theirs and theirs != ours:
+            steps = theirs.open(Spending, member.key).steps
+            if ours is None or steps >= ours.read(Spending).steps:
+                member.record.spending = theirs
+                self.federation.save(member, before_packets=False)
+
+    def _brief(self, member: Member) -> Brief:
+        course, training, status = self.course, self.course.training, member.status
+        spending = member.record.spending
+        questions = (inquiry.asked_of(member) for inquiry in course.inquiries if not course.end)
+        return Brief(
+            job=self.federation.job_id,
+            terms=None if status else self._terms,
+            has_profile=member.introduced,
+            spending=None if status and status.spending == spending else spending,
+            sequence=member.record.sequence,
+            setup=training.setup if training else None,
+            tickets=training.groups.tickets_for(member) if training else (),
+            verdicts=training.groups.verdicts_for(member) if training else (),
+            order=member.order,
+            questions=None if course.replaying else tuple(filter(None, questions)),
+            end=course.end,
+        )
+
+    def _see_sites_off(self) -> None:
+        """Stay until the sites that are online have heard the end, or have had time to."""
+        federation, now = self.federation, self.host.now
+        self._ended_s = min(self._ended_s, now)
+        staying = [
+            member
+            for member in federation.members.values()
+            if member.online and not member.gone and not (member.status and member.status.finished)
+        ]
+        downloading = any(member.link.transferring for member in staying)
+        deadline_s = self._ended_s + federation.timing.wait_s
+        if not staying or (now >= deadline_s and not downloading):
+            self.ending = self.course.ending
+        elif now < deadline_s:
+            federation.timers.set("farewell", deadline_s, lambda: None)
+
+
+def _job_record(host: Host, setup: AggregatorSetup) -> JobRecord:
+    record = host.get("job", JobRecord)
+    if record is None:
+        terms = Terms(encode(setup.job), host.entropy(16)).signed_by(setup.identity)
+        host.put("job", record := JobRecord(terms, host.now))
+        host.flush()
+    try:
+        stored = decode(record.terms.open(Terms, setup.identity.public).job, Job)
+    except Rejected:
+        raise FedqError(
+            "This folder holds another federation's job.", "Give a new --out."
+        ) from None
+    tables = [name for name in Job.__struct_fields__ if name != "timing"]
+    if changed := [name for name in tables if getattr(stored, name) != getattr(setup.job, name)]:
+        raise FedqError(
+            f"This folder holds a job with a different [{'], ['.join(changed)}].",
+            "Run that job to resume it, or give a new --out. Nothing was changed.",
+        )
+    return record

@@ -1,0 +1,140 @@
+"""What the parts of the aggregator share: the job, the clock, and all it knows of each site."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from fedq.contract import Charge, Profile
+from fedq.errors import Rejected
+from fedq.protocol.link import Link
+from fedq.protocol.messages import (
+    Order,
+    Signed,
+    SiteState,
+    Spending,
+    Status,
+    UpdateOffer,
+    Verdict,
+)
+from fedq.protocol.node import Host
+from fedq_aggregator.core.setup import AggregatorSetup
+from fedq_aggregator.core.timers import Timers
+
+
+class MemberRecord(msgspec.Struct):
+    state: SiteState = "opening"
+    spending: Signed | None = None
+    sequence: int = 0
+    offer: Signed | None = None  # In no ticket yet.
+    trained_s: tuple[float, float] = (0.0, 0.0)
+    base_version: int = -1
+    verdicts: list[Verdict] = []  # Until the site shows that it has them.
+    landed: int = 0
+    weight: float = 0.0
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    key: bytes
+    link: Link
+    record: MemberRecord
+    profile: Profile | None
+    # Its newest status about this job, since the aggregator started.
+    status: Status | None = None
+    # Whether it was online when the aggregator last looked.
+    online: bool = False
+    # Whether its present process has sent its profile.
+    introduced: bool = False
+    offer: UpdateOffer | None = None
+    order: Order | None = None
+    ordered_s: float = 0.0
+    groups: dict[bytes, None] = field(default_factory=dict)
+
+    @property
+    def gone(self) -> bool:
+        return self.record.state in ("failed", "left")
+
+    @property
+    def may_train(self) -> bool:
+        """Now or later: a site that has yet to join counts."""
+        return not self.gone and self.record.state != "spent"
+
+    @property
+    def in_job(self) -> bool:
+        return self.profile is not None and not self.gone
+
+    def spent_on(self, job: bytes) -> tuple[Charge, ...]:
+        spending = self.record.spending
+        return spending.read(Spending).jobs.get(job.hex(), ()) if spending else ()
+
+
+class Federation:
+    def __init__(
+        self, host: Host, setup: AggregatorSetup, job_id: bytes, started_s: float, chunk_bytes: int
+    ) -> None:
+        self.host, self.setup, self.job_id = host, setup, job_id
+        self.job, self.timing = setup.job, setup.job.timing
+        self.timers = Timers()
+        # Members to look at again, and members whose link may have something to send. These are
+        # dicts because a set's order differs between runs, and runs must replay.
+        self.changed: dict[str, Member] = {}
+        self.stirred: dict[str, Member] = {}
+        self._started_s = started_s
+        # A site that was removed still counts, as its share of the memory fades.
+        self.samples = sum(
+            p.samples for key in host.keys("profile/") if (p := host.get(key, Profile))
+        )
+        self.members = {
+            name: self._restore(name, key, chunk_bytes)
+            for name, key in sorted(setup.roster.sites.items())
+        }
+
+    @property
+    def elapsed_s(self) -> float:
+        return round(self.host.now - self._started_s, 4)
+
+    def touch(self, member: Member) -> None:
+        self.changed[member.name] = self.stirred[member.name] = member
+
+    def tell(self, member: Member) -> None:
+        """Its brief has news."""
+        member.link.restate()
+        self.stirred[member.name] = member
+
+    def tell_all(self) -> None:
+        for member in self.members.values():
+            self.tell(member)
+
+    def save(self, member: Member, *, before_packets: bool = True) -> None:
+        self.host.put(f"member/{member.name}", member.record, before_packets=before_packets)
+
+    def set_profile(self, member: Member, profile: Profile) -> None:
+        if member.profile and member.record.sequence:
+            return  # A sample count is fixed once it has weighed an update.
+        self.samples += profile.samples - (member.profile.samples if member.profile else 0)
+        member.profile = profile
+        self.host.put(f"profile/{member.name}", profile)
+
+    def chronicle(self, event: str, **details: Any) -> None:
+        line = {"time_s": self.elapsed_s, "event": event, **details}
+        self.host.append("timeline", line, before_packets=False)
+
+    def _restore(self, name: str, key: bytes, chunk_bytes: int) -> Member:
+        link = Link(self.host, self.setup.identity, key, chunk_bytes, calls=False)
+        link.silence_s = self.timing.silence_s
+        record = self.host.get(f"member/{name}", MemberRecord) or MemberRecord()
+        record.spending = record.spending or self.setup.spending.get(name)
+        if record.state != "spent":
+            record.state = "opening"  # One that had failed gets another try.
+        member = Member(name, key, link, record, self.host.get(f"profile/{name}", Profile))
+        try:
+            if record.spending:
+                record.spending.open(Spending, key)
+            member.offer = record.offer.open(UpdateOffer, key) if record.offer else None
+        except Rejected:  # It was enrolled again, with new keys.
+            record.spending = record.offer = None
+        # Until it has had time to answer, or a restart would stall every group.
+        member.online = link.online = member.profile is not None
+        return member

@@ -1,0 +1,133 @@
+"""Who trains next, and who is summed with whom, in open groups."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from fedq.job import MAX_GROUP_SITES
+from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.groups import Groups
+from fedq_aggregator.core.model import GlobalModel
+from fedq_aggregator.core.orders import Orders
+
+# At 8 bits each member has 1/size of 127 levels.
+_MAX_BYTE_GROUP_SITES = 6
+# Under differential privacy, how many updates a site may be ahead and still lead a group.
+_PACE_SLACK = 1
+
+
+class Matching:
+    def __init__(
+        self, federation: Federation, model: GlobalModel, groups: Groups, orders: Orders
+    ) -> None:
+        self.federation, self.model, self.groups, self.orders = federation, model, groups, orders
+        self.min_size = federation.job.groups.min_size
+
+    def consider(self, member: Member) -> None:
+        """Something about this member has changed."""
+        raise NotImplementedError
+
+    def match(self) -> None:
+        raise NotImplementedError
+
+    def could_form(self, names: set[str]) -> bool:
+        """Whether these sites could ever make a group."""
+        raise NotImplementedError
+
+    @staticmethod
+    def is_working(member: Member) -> bool:
+        return member.order is not None or bool(member.status and member.status.training)
+
+    @staticmethod
+    def takes_orders(member: Member) -> bool:
+        return member.online and member.status is not None and member.record.state == "joined"
+
+
+class OpenMatching(Matching):
+    def __init__(
+        self, federation: Federation, model: GlobalModel, groups: Groups, orders: Orders
+    ) -> None:
+        super().__init__(federation, model, groups, orders)
+        narrow = federation.job.groups.bits == 8
+        self._max_size = max(_MAX_BYTE_GROUP_SITES, self.min_size) if narrow else MAX_GROUP_SITES
+        # Online sites, by what they are doing, in the order in which they began it.
+        self._ready: dict[str, Member] = {}
+        self._working: dict[str, Member] = {}
+        self._held: dict[str, Member] = {}
+        self._idle: dict[str, Member] = {}
+        self._ready_offline: dict[str, Member] = {}
+        self._pools = self._ready, self._working, self._held, self._idle, self._ready_offline
+
+    def consider(self, member: Member) -> None:
+        chosen = self._pool_for(member)
+        for pool in self._pools:
+            if pool is chosen:
+                pool[member.name] = member
+            else:
+                pool.pop(member.name, None)
+
+    def could_form(self, names: set[str]) -> bool:
+        return len(names) >= self.min_size
+
+    def match(self) -> None:
+        while self._form_group():
+            pass
+        # A site waits for a version newer than its last base, but never for an absent site.
+        news_coming = self.groups.moving or len(self._ready) + len(self._working) >= self.min_size
+        for member in list(self._idle.values()):
+            if not news_coming or member.record.base_version < self.model.record.version:
+                self.orders.give(member, self.model.snapshot)
+                self.consider(member)
+
+    def _pool_for(self, member: Member) -> dict[str, Member] | None:
+        federation = self.federation
+        if member.offer:
+            return self._ready if member.online else self._ready_offline
+        if not member.online or not member.may_train or not member.in_job:
+            return None
+        if member.record.state == "awaiting_approval":
+            return None
+        if self.is_working(member) or not self.takes_orders(member):
+            # Nobody waits for ever on a trainer that hangs.
+            left_s = member.ordered_s + federation.timing.expire_s - federation.elapsed_s
+            if left_s <= 0:
+                return None
+            due_s = federation.host.now + left_s + 0.001
+            federation.timers.set(f"order/{member.name}", due_s, partial(federation.touch, member))
+            return self._working
+        return self._held if self.groups.holds_up(member) else self._idle
+
+    def _form_group(self) -> bool:
+        candidates = list(self._ready.values())
+        if len(candidates) < self.min_size:
+            online = len(candidates) + len(self._held) + len(self._idle)
+            if not candidates or self._working or online >= self.min_size:
+                return False
+            candidates += self._ready_offline.values()
+        for roster in reversed(self.federation.setup.rosters):
+            agreed = [
+                member
+                for member in candidates
+                if member.offer and roster.hash in member.offer.rosters
+                if roster.sites.get(member.name) == member.key
+            ]
+            if len(agreed) >= self.min_size and (members := self._choose(agreed)):
+                self.groups.form(members, roster.hash)
+                for member in members:
+                    self.consider(member)
+                return True
+        return False
+
+    def _choose(self, candidates: Sequence[Member]) -> Sequence[Member]:
+        leaders = [member for member in candidates if member.online]
+        if self.federation.job.private and leaders:
+            # Budgets are paced: sites that are ahead only fill a lagging site's group.
+            behind = [*self._working.values(), *self._held.values()]
+            least = min(
+                [member.record.sequence - 1 for member in leaders]
+                + [member.record.sequence for member in behind]
+            )
+            candidates = sorted(candidates, key=lambda m: (not m.online, m.record.sequence))
+            leaders = [m for m in leaders if m.record.sequence - 1 <= least + _PACE_SLACK]
+        return (
+            candidates[: min(max(len(leaders), self.min_size), self._max_size)] if leaders else ()
+        )

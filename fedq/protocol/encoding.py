@@ -1,0 +1,117 @@
+"""Fixed-point encoding of updates.
+
+A group's sum is the sample-weighted mean of its members' values. Each tensor has a public
+range, and a member may use only its own weight's share of the ring, so the sum cannot wrap.
+Values beyond the range are clipped, and a masked flag for the tensor says so. Statistics and
+flags are always 32 bits wide.
+
+Every step is an exactly rounded operation, so a stored update gives the same words on any
+machine: the same masks never cover different data.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from fedq.protocol.layout import Layout, pieces
+from fedq.protocol.masks import Fill, Frame
+from fedq.protocol.node import Array
+
+DITHER_PERIOD = 1 << 16
+
+
+@cache
+def _dither() -> Array:
+    """Every multiple of 2^-16 in (-1/2, 1/2), well mixed. From a random start each is uniform."""
+    steps = np.arange(2 * DITHER_PERIOD) * 40503 % DITHER_PERIOD
+    return ((steps + 0.5) / DITHER_PERIOD - 0.5).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The integers on which one group's updates are summed."""
+
+    layout: Layout
+    bits: int
+    ranges: Sequence[float]
+    members: int
+
+    @cached_property
+    def frame(self) -> Frame:
+        statistics = self.layout.size - self.layout.parameters
+        return Frame((self.bits, self.layout.parameters), (32, statistics), (32, len(self.ranges)))
+
+    @cached_property
+    def widths(self) -> list[int]:
+        return [32 if tensor.statistic else self.bits for tensor in self.layout.tensors]
+
+    @cached_property
+    def limits(self) -> list[int]:
+        # Room for each member to round up, and at 32 bits for float32's own rounding.
+        return [2 ** (w - 1) - (1 << 16 if w == 32 else 1 + self.members) for w in self.widths]
+
+    @cached_property
+    def units(self) -> list[float]:
+        """What one step of the sum is worth, by tensor."""
+        return [span / limit for span, limit in zip(self.ranges, self.limits, strict=True)]
+
+
+class Encoder:
+    """One member's plain words."""
+
+    def __init__(
+        self,
+        grid: Grid,
+        values: Array,
+        peaks: Sequence[float],
+        weight: float,
+        staleness_weight: float,
+        dither_start: int,
+    ) -> None:
+        self._grid, self._values, self._weight, self._start = grid, values, weight, dither_start
+        layout = grid.layout
+        self._stops = [span.stop for span in layout.spans]
+        scales = [1.0 if tensor.statistic else staleness_weight for tensor in layout.tensors]
+        self._factors = [weight * s / unit for s, unit in zip(scales, grid.units, strict=True)]
+        self._clipped = [p * s > r for p, s, r in zip(peaks, scales, grid.ranges, strict=True)]
+        self._scratch = np.empty(min(layout.size, DITHER_PERIOD), layout.dtype)
+
+    @property
+    def fills(self) -> list[Fill]:
+        def flags(index: int, words: Array) -> None:
+            words[:] = self._clipped[index : index + words.size]
+
+        statistics = self._grid.layout.parameters
+        return [self._fill, lambda index, words: self._fill(statistics + index, words), flags]
+
+    def sent(self) -> Iterator[tuple[slice, Array, float]]:
+        """The parameters as they were really sent: (where, words, what a word is worth)."""
+        for tensor, span, words in self._rounded(0, self._grid.layout.parameters):
+            yield span, words, self._grid.units[tensor] / self._weight
+
+    def _fill(self, index: int, words: Array) -> None:
+        for _, span, rounded in self._rounded(index, index + words.size):
+            words[span.start - index : span.stop - index] = rounded
+
+    def _rounded(self, start: int, stop: int) -> Iterator[tuple[int, slice, Array]]:
+        tensor = bisect_right(self._stops, start)
+        while start < stop:
+            end = min(stop, self._stops[tensor])
+            for span in pieces(slice(start, end), DITHER_PERIOD):
+                yield tensor, span, self._round(tensor, span)
+            start, tensor = end, tensor + 1
+
+    def _round(self, tensor: int, span: slice) -> Array:
+        values, factor = self._values[span], self._factors[tensor]
+        scaled = self._scratch[: values.size]
+        if self._clipped[tensor]:
+            most = self._weight * self._grid.limits[tensor] / factor
+            values = np.clip(values, -most, most, out=scaled)
+        np.multiply(values, factor, out=scaled)
+        at = (span.start + self._start) % DITHER_PERIOD
+        scaled += _dither()[at : at + values.size]
+        np.rint(scaled, out=scaled)
+        return scaled

@@ -1,0 +1,49 @@
+"""Files for people and scripts. They are copies of the state, so a crash can only delay them."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from fedq.protocol.node import Commit
+
+STATUS_VERSION = 1
+# A status file that is several times older than this belongs to a process that has died.
+STATUS_EVERY_S = 0.5
+
+
+def replace_file(path: Path, write: Callable[[Path], object]) -> None:
+    """A reader sees the old file or the new one, never half."""
+    draft = path.with_name(f".{path.name}.draft")
+    write(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    replace_file(path, lambda draft: draft.write_bytes(text))
+
+
+def write_status(path: Path, view: Mapping[str, Any], **more: Any) -> None:
+    write_json(
+        path,
+        {"format": STATUS_VERSION, "pid": os.getpid(), "updated_s": time.time(), **view, **more},
+    )
+
+
+def rewrite_log(path: Path, lines: Iterable[bytes]) -> None:
+    def write(draft: Path) -> None:
+        with draft.open("wb") as file:
+            file.writelines(lines)
+
+    replace_file(path, write)
+
+
+def append_lines(folder: Path, logs: Iterable[str], commit: Commit) -> None:
+    for log in logs:
+        if lines := [line for name, line in commit.lines if name == log]:
+            with (folder / f"{log}.jsonl").open("ab") as file:
+                file.write(b"".join(lines))

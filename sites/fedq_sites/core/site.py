@@ -1,0 +1,130 @@
+"""A site: one link to the aggregator, and a part in whichever job that runs."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from fedq.errors import FedqError, Rejected
+from fedq.job import Job
+from fedq.protocol import topics
+from fedq.protocol.link import Link
+from fedq.protocol.messages import Brief, Signed, Status, Terms, decode
+from fedq.protocol.node import Ending, Host, Node
+from fedq_sites.core.budget import Budget
+from fedq_sites.core.membership import Membership
+from fedq_sites.core.seat import Seat
+from fedq_sites.core.setup import SiteSetup
+
+
+class Site(Node):
+    def __init__(self, setup: SiteSetup, host: Host, chunk_bytes: int) -> None:
+        super().__init__(host)
+        roster = setup.roster
+        self.setup = setup
+        self.subscription = topics.downlink(roster.federation, setup.name)
+        self.link = Link(host, setup.identity, roster.aggregator, chunk_bytes, calls=True)
+        self.budget = Budget(host, setup)
+        self.membership: Membership | None = None
+        self._topic = topics.uplink(roster.federation, setup.name)
+        self._aggregator_session = b""
+        self._leave_by_s = math.inf
+
+    def on_connect(self) -> None:
+        self.link.on_connect()
+
+    def will(self) -> tuple[str, bytes]:
+        return self._topic, self.link.will()
+
+    def on_packet(self, topic: str, payload: bytes) -> None:
+        self.link.receive(payload, self._on_brief)
+
+    def advance(self) -> float:
+        membership, now = self.membership, self.host.now
+        if self.connected:
+            self.link.check_silence()
+            self.host.publish(self._topic, self.link.packets(self._status))
+        if self.setup.one_job and membership and membership.over:
+            self._leave_by_s = min(self._leave_by_s, now + self.link.silence_s / 4)
+            if self.link.settled or now >= self._leave_by_s:
+                self.ending = Ending(membership.seat.error)
+        return min(self.link.wake_s if self.connected else math.inf, self._leave_by_s)
+
+    def _status(self) -> Status:
+        return self.membership.status() if self.membership else Status()
+
+    def _on_brief(self, raw: msgspec.Raw) -> None:
+        brief, membership = decode(raw, Brief), self.membership
+        restarted = self._aggregator_session != self.link.peer_session
+        self._aggregator_session = self.link.peer_session
+        caught_up = self._catch_up(brief.spending)
+        if membership is None or membership.seat.id != brief.job:
+            if brief.terms is None:
+                return
+            membership = self._open(brief.terms.id, self._read_job(brief.terms))
+        elif caught_up or (restarted and membership.over and not self.setup.one_job):
+            # The policy must see the true ledger; and a job that is run again gets another try.
+            membership = self._open(brief.job, membership.seat.job)
+        membership.on_brief(brief)
+
+    def _catch_up(self, spending: Signed | None) -> bool:
+        if spending is None or spending == self.budget.signed:
+            return False
+        try:
+            caught_up = self.budget.catch_up(spending)
+        except Rejected as rejection:
+            self.host.drop(rejection.reason)
+            return False
+        if caught_up:
+            self.host.log("warning", "the privacy ledger was out of date; charged the gap")
+        return caught_up
+
+    def _read_job(self, terms: Signed) -> Job:
+        try:
+            return decode(terms.open(Terms, self.setup.roster.aggregator).job, Job)
+        except FedqError:
+            raise Rejected("invalid_job") from None
+        except Rejected as rejection:
+            unreadable = rejection.reason == "malformed"
+            raise (
+                Rejected("unknown_job_settings_upgrade_fedq") if unreadable else rejection
+            ) from None
+
+    def _open(self, job_id: bytes, job: Job) -> Membership:
+        if self.membership:
+            self.membership.seat.closed = True
+        self.link.forget_all()
+        self.link.silence_s = job.timing.silence_s
+        self.link.restate()
+        self.membership = Membership(
+            Seat(self.host, self.setup, self.link, self.budget, job, job_id)
+        )
+        return self.membership
+
+    def view(self) -> dict[str, Any]:
+        view: dict[str, Any] = {
+            "role": "site",
+            "name": self.setup.name,
+            "connected": self.connected,
+            "aggregator_online": self.connected and self.link.online,
+            "sent_bytes": self.link.sent_bytes,
+            "received_bytes": self.link.received_bytes,
+            "dropped": dict(self.host.dropped),
+            "charges": self.budget.spent_apart_from(""),
+            "job": None,
+        }
+        if membership := self.membership:
+            seat, updates = membership.seat, membership.updates
+            view["job"] = {
+                "id": seat.id.hex(),
+                "settings": seat.job,
+                "folder": str(membership.folder),
+                "state": "finished" if membership.finished else membership.state,
+                "why": str(seat.error or membership.awaiting or ""),
+                "training": bool(updates and updates.busy),
+                "offered": updates.progress.sequence if updates else 0,
+                "landed": updates.progress.landed if updates else 0,
+                "open_groups": len(updates.spent) if updates else 0,
+                "charges": self.budget.spent_on(seat.id.hex()),
+            }
+        return view

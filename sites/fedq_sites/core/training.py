@@ -1,0 +1,37 @@
+"""One update, from a downloaded model to the values that a site will mask."""
+
+import numpy as np
+
+from fedq.contract import Learner
+from fedq.errors import FedqError
+from fedq.protocol.layout import Layout, pieces
+from fedq.protocol.node import Array
+
+
+def train(
+    learner: Learner, layout: Layout, base: Array, memory: Array | None, age: float
+) -> tuple[Array, list[float]]:
+    """Overwrites `base` with the step less the site's memory, and statistics with their values.
+
+    Returns it, and each tensor's peak.
+    """
+    trained = learner.fit(layout.split(base))
+    with np.errstate(all="ignore"):
+        for tensor, span in zip(layout.tensors, layout.spans, strict=True):
+            values = np.ravel(trained[tensor.name])
+            if tensor.statistic:
+                base[span] = values
+                continue
+            for piece in pieces(span):
+                step = base[piece]
+                np.subtract(values[piece.start - span.start :][: step.size], step, out=step)
+                if memory is not None:
+                    step -= memory[piece] * (1 / age)
+    peaks = layout.peaks(base)
+    if unusable := layout.unusable(peaks):
+        raise FedqError(
+            f"Training gave NaN or infinite values in {', '.join(unusable[:5])}; "
+            "nothing of that update was sent.",
+            "Look for gaps or extreme values in this site's data, or lower the learning rate.",
+        )
+    return base, peaks

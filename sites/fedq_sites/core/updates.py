@@ -1,0 +1,269 @@
+"""A site's updates, from the order to train until the verdict.
+
+- An update is paid for and stored before it is offered.
+- It is spent on the first ticket that is accepted, durably and for good: one update under
+  several weightings could be solved for.
+- Its upload is always made anew from what is stored. If that is damaged, the site withdraws.
+"""
+
+from dataclasses import dataclass, field
+
+import msgspec
+import numpy as np
+
+from fedq.contract import Learner
+from fedq.errors import Rejected
+from fedq.protocol import rule
+from fedq.protocol.encoding import Encoder, Grid
+from fedq.protocol.identity import digest
+from fedq.protocol.layout import Layout
+from fedq.protocol.masks import MaskedUpload, public_key
+from fedq.protocol.messages import (
+    Brief,
+    Head,
+    Landing,
+    Order,
+    Signed,
+    Ticket,
+    UpdateOffer,
+    encode,
+    model_stream,
+    stream_name,
+)
+from fedq.protocol.node import Array
+from fedq.protocol.transfer import Source
+from fedq_sites.core.download import Download
+from fedq_sites.core.seat import Seat
+from fedq_sites.core.tickets import check_update_ticket, masks_for
+from fedq_sites.core.training import train
+
+
+class Progress(msgspec.Struct):
+    samples: int = 0  # Fixed by the first offer.
+    sequence: int = 0
+    landed: int = 0
+    memory_hash: bytes = b""
+
+
+class UpdateRecord(msgspec.Struct):
+    offer: Signed
+    secret: bytes
+    dither_start: int
+    peaks: list[float]
+    ticket: Signed | None = None
+
+
+@dataclass
+class Update:
+    key: str
+    record: UpdateRecord = field(repr=False)
+    values: Array = field(repr=False)
+    encoder: Encoder | None = None
+
+
+class Updates:
+    def __init__(self, seat: Seat, layout: Layout, subject: bytes) -> None:
+        self._seat, self._host, self._layout, self._subject = seat, seat.host, layout, subject
+        self.learner: Learner | None = None
+        self.progress = seat.host.get(seat.prefix + "progress", Progress) or Progress()
+        self.memory = seat.host.array(seat.prefix + "memory")
+        self.offered: Update | None = None
+        self.spent: dict[bytes, Update] = {}
+        self.training = False
+        self._order: Order | None = None
+        self._download = Download(seat.link, self.train_if_ready)
+        if self.memory is None:
+            self.progress.memory_hash = b""
+        for key in seat.host.keys(seat.prefix + "update/"):
+            if not key.endswith("/values"):
+                self._restore(key)
+
+    @property
+    def busy(self) -> bool:
+        return self.training or self._download.content is not None
+
+    @property
+    def out_of_budget(self) -> bool:
+        return self.learner is not None and not self._seat.can_afford(self.learner.charge)
+
+    def on_brief(self, brief: Brief) -> None:
+        if brief.sequence > self.progress.sequence:
+            self._catch_up(brief.sequence)
+        for verdict in brief.verdicts:
+            if update := self.spent.get(verdict.ticket):
+                if verdict.landing:
+                    self._remember(update, verdict.ticket, verdict.landing)
+                self._drop(update)
+        for ticket in brief.tickets:
+            if ticket.id not in self.spent:
+                self._accept(ticket)
+        self._follow(brief.order)
+
+    def _restore(self, key: str) -> None:
+        record, values = self._host.get(key, UpdateRecord), self._host.array(key + "/values")
+        if record is None or values is None:
+            self._host.log("warning", "withdrew an update whose stored copy is damaged")
+            self._host.delete_under(key)
+        elif record.ticket:
+            self._serve(Update(key, record, values), record.ticket)
+        elif record.offer.read(UpdateOffer).rosters == self._seat.rosters:
+            self.offered = Update(key, record, values)
+        else:
+            self._host.delete_under(key)
+
+    def _catch_up(self, sequence: int) -> None:
+        self._host.log("warning", "state is older than our last offer; dropped the work in flight")
+        for update in [*self.spent.values(), *filter(None, [self.offered])]:
+            self._drop(update)
+        self.progress.sequence = sequence
+        self._save_progress()
+
+    # Training
+
+    def _follow(self, order: Order | None) -> None:
+        if self.training or (order and order.sequence != self.progress.sequence + 1):
+            return
+        self._order = order
+        if order is None:
+            self._download.cancel()
+            return
+        if self.offered:
+            self._drop(self.offered)
+        self._download.fetch(model_stream(order.head, order.sequence), order.head.model)
+        self.train_if_ready()
+
+    def train_if_ready(self) -> None:
+        order, learner, layout = self._order, self.learner, self._layout
+        if order is None or learner is None or self.out_of_budget:
+            return
+        if (packed := self._download.take()) is None:
+            return
+        if order.forget:
+            self._set_memory(None, b"")
+        self.training, self._order = True, None
+        # A verdict that comes meanwhile replaces the memory, and leaves this copy alone.
+        memory, memory_hash = self.memory, self.progress.memory_hash
+        bits, age = self._seat.job.groups.bits, rule.age(order.head.clock)
+        self._seat.start(
+            "training",
+            lambda: train(learner, layout, layout.unpack(packed, bits), memory, age),
+            lambda trained: self._offer(order.head, memory_hash, learner, *trained),
+        )
+
+    def _offer(
+        self, base: Head, memory_hash: bytes, learner: Learner, values: Array, peaks: list[float]
+    ) -> None:
+        seat, progress = self._seat, self.progress
+        self.training = False
+        self._download.cancel()
+        seat.link.restate()
+        if seat.participant is None or self.out_of_budget:
+            return
+        seat.pay(learner.charge)
+        progress.sequence += 1
+        progress.samples = progress.samples or seat.participant.profile.samples
+        secret = self._host.entropy(32)
+        offer = UpdateOffer(
+            job=seat.id,
+            site=seat.setup.name,
+            rosters=seat.rosters,
+            key=public_key(secret),
+            subject=self._subject,
+            sequence=progress.sequence,
+            samples=progress.samples,
+            base_version=base.version,
+            base_clock=base.clock,
+            base_hash=base.model.hash,
+            memory=memory_hash,
+        )
+        dither_start = int.from_bytes(self._host.entropy(2), "little")
+        record = UpdateRecord(offer.signed_by(seat.setup.identity), secret, dither_start, peaks)
+        self.offered = Update(f"{seat.prefix}update/{progress.sequence:012}", record, values)
+        self._host.put(self.offered.key, record)
+        self._host.put(self.offered.key + "/values", values)
+        self._save_progress()
+        seat.audit(
+            "offer",
+            "an update is ready",
+            update=offer.sequence,
+            base_version=base.version,
+            charge=learner.charge,
+        )
+
+    # Tickets and verdicts
+
+    def _accept(self, ticket: Signed) -> None:
+        update = self.offered
+        try:
+            if update is None or update.record.offer not in ticket.read(Ticket).offers:
+                raise Rejected("no_unspent_offer")
+        except Rejected as refusal:
+            return self._host.drop(refusal.reason)
+        try:
+            check_update_ticket(self._seat, ticket, update.record.offer, len(self._layout.tensors))
+            members = self._serve(update, ticket)
+        except Rejected as refusal:
+            # Withdrawing tells an honest aggregator that the group cannot land.
+            self._host.drop(refusal.reason)
+            return self._drop(update)
+        update.record.ticket, self.offered = ticket, None
+        self._host.put(update.key, update.record)
+        self._seat.link.restate()
+        return self._seat.audit(
+            "masked update",
+            "a valid ticket",
+            update=self.progress.sequence,
+            ticket=ticket.id[:8].hex(),
+            members=members,
+        )
+
+    def _serve(self, update: Update, signed: Signed) -> list[str]:
+        ticket, record = signed.read(Ticket), update.record
+        if ticket.head is None:
+            raise Rejected("bad_head")
+        offers = [offer.read(UpdateOffer) for offer in ticket.offers]
+        me = ticket.offers.index(record.offer)
+        grid = Grid(self._layout, self._seat.job.groups.bits, ticket.head.ranges, len(offers))
+        weight = rule.staleness_weight(ticket.head.clock - offers[me].base_clock)
+        share = rule.shares(offers)[me]
+        masks = masks_for(self._seat, record.secret, offers, signed)
+        update.encoder = Encoder(
+            grid, update.values, record.peaks, share, weight, record.dither_start
+        )
+        upload = MaskedUpload(grid.frame, update.encoder.fills, masks)
+        self._seat.link.provide(stream_name("upload", signed.id), Source(upload.size, upload.read))
+        self.spent[signed.id] = update
+        return [offer.site for offer in offers]
+
+    def _remember(self, update: Update, ticket: bytes, landing: Landing) -> None:
+        self.progress.landed += 1
+        self._save_progress()
+        if self._seat.job.private or update.encoder is None:
+            return  # Memory would replay noise.
+        # The update is done with, so the new memory is built in its place.
+        memory, worth = update.values, landing.late_factor * rule.age(landing.clock)
+        for span, words, unit in update.encoder.sent():
+            np.multiply(words, worth * unit, out=memory[span])
+            if self.memory is not None:
+                memory[span] += self.memory[span]
+        self._set_memory(
+            memory, digest("memory", self.progress.memory_hash, ticket, encode(landing))
+        )
+
+    def _set_memory(self, memory: Array | None, memory_hash: bytes) -> None:
+        self.memory, self.progress.memory_hash = memory, memory_hash
+        self._host.put(self._seat.prefix + "memory", memory)
+        self._save_progress()
+
+    def _drop(self, update: Update) -> None:
+        if update is self.offered:
+            self.offered = None
+            self._seat.link.restate()
+        elif ticket := update.record.ticket:
+            del self.spent[ticket.id]
+            self._seat.link.forget(stream_name("upload", ticket.id))
+        self._host.put(update.key, None)
+        self._host.put(update.key + "/values", None)
+
+    def _save_progress(self) -> None:
+        self._host.put(self._seat.prefix + "progress", self.progress)
