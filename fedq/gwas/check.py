@@ -32,7 +32,7 @@ def describe(path: Path, task: MetaTask, dropped: Path | None = None) -> str:
     z = statistics.beta[variants.rows] / statistics.error[variants.rows]
     lines += [
         f"Matched by: {'rsID' if variants.by_name else 'position'} and alleles",
-        f"Inflation λ: {inflation(z) * statistics.correction:.3f}",
+        f"Inflation (lambda): {inflation(z) * statistics.correction:.3f}",
         *(f"Note: {note}" for note in _notes(file.table, screened, task)),
         "First variants, as read:",
         _first_rows(file.table, variants.rows),
@@ -53,7 +53,7 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
         ),
         "every allele is 1 or 2, which are read as A and C. If they mean minor and major, "
         "write the letters instead.": coded,
-        "every β is positive. If these are odds ratios, head the column OR.": (
+        "every beta is positive. If these are odds ratios, head the column OR.": (
             len(variants) >= 20 and (statistics.beta[variants.rows] > 0).all()
         ),
     }

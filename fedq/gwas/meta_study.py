@@ -156,7 +156,7 @@ class _Analysis:
         unweighted = allowed.frequency_holders[block] * 2.0**self._span.most_n
         total = np.where(allowed.frequency_weighted[block], n, unweighted)
         total[~allowed.frequency[block]] = np.nan
-        q, freedom = self._q(block), allowed.holders[block] - 1.0
+        q, freedom = self._q(block), allowed.holders[block].astype(np.float64) - 1
         columns = {
             "beta": beta,
             "standard_error": corrected,

@@ -151,7 +151,7 @@ def _unpack_vcf(block: pl.DataFrame) -> pl.DataFrame:
 
 
 def _typed(block: pl.DataFrame) -> pl.DataFrame:
-    """Gives types to an irregular block's text. What is not a number becomes null."""
+    """Gives types to an irregular block's text."""
     texts = [name for name, kind in block.schema.items() if kind == pl.String and name != "name"]
     if not texts:
         return block
@@ -175,6 +175,10 @@ def _typed(block: pl.DataFrame) -> pl.DataFrame:
             # R writes 100000 as 1e+05, but 1.23457E+08 is what a spreadsheet left of a position.
             exact = (number % 1 == 0) & ~text.str.contains(r"\d{2}E")
             number = pl.when(exact).then(number).cast(pl.Int64, strict=False)
+        else:
+            # Infinity gets the row dropped. As a mere gap it would slip past the filters.
+            absent = text.is_null() | text.str.contains(r"(?i)^(?:#?n/?a|null|none|[-.?])$")
+            number = pl.when(~absent).then(number.fill_null(math.inf))
         columns.append(number.alias(name))
     return block.with_columns(columns)
 

@@ -1,9 +1,9 @@
 import numpy as np
 import polars as pl
 import pytest
-from support.plain import PlainFederation
 
 from fedq.job import parse_job
+from support.plain import PlainFederation
 
 
 def make_cohort(seed, size=40):

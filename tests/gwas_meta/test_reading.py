@@ -2,15 +2,18 @@ import gzip
 import math
 
 import pytest
-from support.command import fedq
 
 from fedq.errors import FedqError
 from fedq.gwas import delimited
 from fedq.gwas.screening import screen
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.sumstats import mapping_path, read_sumstats
+from support.command import fedq
 
-CLEAN = "SNP,CHR,BP,A1,A2,EAF,BETA,SE,N\nrs1,1,100000,A,G,0.2,-0.5,0.25,1500\nrs2,X,2345,C,T,0.3,0.125,0.5,1500\n"
+CLEAN = """SNP,CHR,BP,A1,A2,EAF,BETA,SE,N
+rs1,1,100000,A,G,0.2,-0.5,0.25,1500
+rs2,X,2345,C,T,0.3,0.125,0.5,1500
+"""
 
 
 @pytest.fixture
@@ -110,6 +113,7 @@ def test_blocks_keep_rows_whole_and_lines_numbered(read, monkeypatch):
         ("rs3,1,5,A,G,0.2,0.1,-0.1,900", "bad_standard_error"),
         ("rs3,1,5,A,G,0.2,0.1,,900", "bad_standard_error"),
         ("rs3,1,5,A,G,1.2,0.1,0.1,900", "bad_frequency"),
+        ("rs3,1,5,A,G,<0.001,0.1,0.1,900", "bad_frequency"),
         ("rs3,1,5,A,G,0.2,0.1,0.1,-9", "bad_sample_size"),
         ("rs3,0,5,A,G,0.2,0.1,0.1,900", "bad_chromosome"),
         ("rs3,1,1.23457E+08,A,G,0.2,0.1,0.1,900", "bad_position"),
@@ -182,7 +186,7 @@ def test_a_mapping_names_the_columns(read):
 
 def test_plinks_other_allele_comes_from_the_bim(read, tmp_path):
     (tmp_path / "c.bim").write_text("1\trs1\t0\t9\tC\tA\n1\trs2\t0\t10\tG\tT\n")
-    text = " CHR SNP BP A1 TEST NMISS BETA STAT P\n 1 rs2 10 T ADD 90 1 4 .1\n 1 rs1 9 C ADD 90 1 2 .1\n"
+    text = " CHR SNP BP A1 TEST NMISS BETA STAT\n 1 rs2 10 T ADD 90 1 4\n 1 rs1 9 C ADD 90 1 2\n"
     assert read(text, 'bim = "c.bim"')["other", "standard_error"].rows() == [
         ("G", 0.25),
         ("A", 0.5),
