@@ -1,0 +1,37 @@
+"""From the coordinator's folder to a running job."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from fedq.errors import FedqError
+from fedq.job import Job
+from fedq.provisioning.federation import Federation
+from fedq_aggregator.core.setup import AggregatorSetup
+from fedq_aggregator.service import serve_aggregator
+
+
+def aggregator_service(
+    federation: Federation,
+    job: Job,
+    out: Path,
+    *,
+    earlier_model: Path | None = None,
+    url: str | None = None,
+    wait_for_all: bool = False,
+    journal: bool = False,
+) -> Coroutine[Any, Any, dict[str, Any]]:
+    """Reads the folder now, so a mistake in it is raised before anything connects."""
+    rosters, endpoint = federation.membership().rosters, federation.endpoint(url)
+    job.require_sites(len(rosters[-1].sites))
+    if earlier_model and not job.trains:
+        raise FedqError("A GWAS has no model to start from.", "Leave out --from.")
+    setup = AggregatorSetup(
+        identity=federation.identity,
+        rosters=rosters,
+        job=job,
+        earlier_model=earlier_model.read_bytes() if earlier_model else None,
+        wait_for_all=wait_for_all,
+    )
+    spending = federation.folder / "spending.json"
+    return serve_aggregator(setup, endpoint, out, spending_file=spending, journal=journal)

@@ -1,0 +1,61 @@
+"""One party of a local run, in a process that the nursery has forked."""
+
+import asyncio
+import logging
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import structlog
+
+import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in every child.
+from fedq.errors import FedqError
+from fedq.logs import configure_logs
+from fedq.provisioning.federation import Federation
+from fedq_aggregator.launch import aggregator_service
+from fedq_scenarios.local.orders import AggregatorOrder, Failure, SiteOrder, failure_path
+from fedq_sites.core.setup import JoinError
+from fedq_sites.folder import Site
+from fedq_sites.launch import site_service
+
+
+def main(encoded: str) -> None:
+    order = msgspec.json.decode(encoded, type=SiteOrder | AggregatorOrder)
+    _become(order.name)
+    folder, started = Path(order.folder), False
+    try:
+        if isinstance(order, SiteOrder):
+            service = site_service(Site(folder), url=order.url, one_job=True, leaving=order.leaving)
+            started = True
+            asyncio.run(service)
+        else:
+            asyncio.run(_aggregate(order))
+    except FedqError as error:
+        failure = Failure(error.cause, error.remedy, started and not isinstance(error, JoinError))
+    except OSError as error:
+        failure = Failure(f"{error.filename or 'A file'}: {error.strerror or error}.")
+    else:
+        return
+    failure_path(folder).write_bytes(msgspec.json.encode(failure))
+
+
+async def _aggregate(order: AggregatorOrder) -> None:
+    await aggregator_service(
+        Federation(Path(order.folder)),
+        order.job,
+        Path(order.out),
+        earlier_model=Path(order.earlier_model) if order.earlier_model else None,
+        url=order.url,
+        wait_for_all=order.wait_for_all,
+        journal=order.journal,
+    )
+
+
+def _become(name: str) -> None:
+    if shared := sys.modules.get("numpy.random"):
+        shared.seed()  # Or every site's trainer would draw the same numbers.
+    configure_logs()
+    if not os.environ.get("FEDQ_LOG"):
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
+    structlog.contextvars.bind_contextvars(party=name)

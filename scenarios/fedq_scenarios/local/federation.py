@@ -1,0 +1,244 @@
+"""A whole federation on one machine: a broker, the aggregator and each site, as real processes."""
+
+import asyncio
+import json
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from fedq.errors import FedqError
+from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.files import exclusively
+from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES, parse_address
+from fedq_broker.local import LocalBroker
+from fedq_scenarios.local.nursery import Nursery
+from fedq_scenarios.local.orders import AggregatorOrder, Failure, SiteOrder, failure_path
+from fedq_scenarios.local.preload import modules_for, start_nursery
+from fedq_scenarios.local.workspace import Plan, Workspace
+
+BROKER = "broker"
+MOST_RESTARTS = 3
+_POLL_S = 0.1
+# How long sites get to exit by themselves, and so to leave word of their own failures.
+_PARTING_S = 1.5
+_BROKER_TRIES = 6
+
+Summary = dict[str, Any]
+
+
+class LocalFederation:
+    """Entering provisions the parties and starts the broker; leaving kills every process.
+
+        with LocalFederation(Plan(job, sites), out) as federation:
+            federation.start()
+            federation.kill("north")
+            federation.start("north")
+            summary = federation.wait()
+
+    A party is a site's name, "aggregator" or "broker". One that dies without `kill` is started
+    again by `poll` and `wait`. The methods may be called from several threads.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        out: Path,
+        *,
+        broker: str | None = None,
+        chunk_bytes: int = DEFAULT_CHUNK_BYTES,
+        wait_for_all: bool = True,
+        journal: bool = False,
+        nursery: Nursery | None = None,
+    ) -> None:
+        plan.check()
+        if broker:
+            parse_address(broker)
+        self.plan = plan
+        self.workspace = Workspace(out, plan)
+        self.broker = None if broker else LocalBroker()
+        self.url = self.broker.url if self.broker else str(broker)
+        # A party that is named here connects to this address instead, such as a proxy's.
+        self.urls: dict[str, str] = {}
+        # Of the parties that are running.
+        self.pids: dict[str, int] = {}
+        self.failures: dict[str, Failure] = {}
+        self._chunk_bytes, self._wait_for_all, self._journal = chunk_bytes, wait_for_all, journal
+        self._given_nursery = nursery
+        self._crashes: Counter[str] = Counter()
+        self._leaving: set[str] = set()
+        self._ended = False
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        out = self.workspace.out
+        out.mkdir(parents=True, exist_ok=True)
+        busy = FedqError(f"Another `fedq run` is using {out}.", "Wait for it, or stop it.")
+        with ExitStack() as stack:
+            stack.enter_context(exclusively(out, busy))
+            if self.broker:
+                stack.callback(self.broker.kill)
+            self._nursery = self._given_nursery or start_nursery(len(self.plan.sites))
+            stack.callback(self._nursery.close)
+            self.workspace.prepare(self._chunk_bytes)
+            (out / "status.json").unlink(missing_ok=True)
+            self.start(BROKER) if self.broker else self._reach_broker()
+            self._nursery.preload(modules_for(self.plan.job))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+        self.pids.clear()
+
+    def start(self, *parties: str) -> None:
+        """With no names, the aggregator and every site. One that is running is left alone."""
+        with self._lock:
+            for name in parties or (AGGREGATOR, *self.plan.sites):
+                if name == BROKER:
+                    self._own_broker.start()
+                    self.pids[name] = self._own_broker.pid or 0
+                else:
+                    failure_path(self.workspace.folder(name)).unlink(missing_ok=True)
+                    self.failures.pop(name, None)
+                    order = msgspec.json.encode(self._order(name)).decode()
+                    self.pids[name] = self._nursery.start(name, order)
+
+    def kill(self, party: str) -> None:
+        """As `kill -9` does. It stays down until `start`."""
+        with self._lock:
+            self.pids.pop(party, None)
+            if party == BROKER:
+                self._own_broker.kill()
+            else:
+                self._nursery.signal(party, signal.SIGKILL)
+
+    def leave(self, site: str) -> None:
+        """The site tells the aggregator that it has left the job."""
+        with self._lock:
+            self.kill(site)
+            self._leaving.add(site)
+            self.start(site)
+
+    def status(self) -> dict[str, Any] | None:
+        """The aggregator's status.json, at most half a second old while it runs."""
+        try:
+            status: dict[str, Any] = json.loads((self.workspace.out / "status.json").read_bytes())
+        except FileNotFoundError:
+            return None
+        return status
+
+    def poll(self, wait_s: float = 0) -> Summary | None:
+        """The summary once the job is done. If it has failed, the cause is raised."""
+        with self._lock:
+            self._attend(wait_s)
+            if any(not failure.in_training for failure in self.failures.values()):
+                self._let_sites_part(_PARTING_S if self._ended else _POLL_S)
+                self.workspace.note("failed")
+                raise FedqError("\n".join(describe_failures(self.failures)))
+            if not self._ended:
+                return None
+            self._let_sites_part(_PARTING_S)
+            self.workspace.note("done")
+            summary: Summary = json.loads((self.workspace.out / "summary.json").read_bytes())
+            return summary
+
+    def wait(self, progress: Callable[[dict[str, Any]], None] | None = None) -> Summary:
+        while (summary := self.poll(_POLL_S)) is None:
+            if progress and (status := self.status()):
+                progress(status)
+            time.sleep(0)  # Lets another thread take the lock.
+        return summary
+
+    @property
+    def _own_broker(self) -> LocalBroker:
+        if self.broker is None:
+            raise FedqError("The broker was given with --broker, so this run cannot control it.")
+        return self.broker
+
+    def _order(self, name: str) -> SiteOrder | AggregatorOrder:
+        folder, url = str(self.workspace.folder(name)), self.urls.get(name, self.url)
+        if name != AGGREGATOR:
+            return SiteOrder(name, folder, url, leaving=name in self._leaving)
+        model, out = self.plan.earlier_model, str(self.workspace.out)
+        earlier = str(model.absolute()) if model else None
+        return AggregatorOrder(
+            name, folder, url, self.plan.job, out, earlier, self._wait_for_all, self._journal
+        )
+
+    def _reach_broker(self) -> None:
+        """Parties would wait for a wrong address for ever."""
+        from aiomqtt import MqttError
+
+        endpoint = Federation(self.workspace.folder(AGGREGATOR)).endpoint(self.url)
+
+        async def connect() -> None:
+            for tries_left in reversed(range(_BROKER_TRIES)):
+                try:
+                    async with endpoint.client(f"fedq-check-{time.time_ns()}"):
+                        return
+                except MqttError as error:
+                    if not tries_left:
+                        raise FedqError(str(error)) from None
+                await asyncio.sleep(0.5)
+
+        with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
+            thread.submit(asyncio.run, connect()).result()
+
+    def _attend(self, wait_s: float) -> None:
+        exits = self._nursery.exits(wait_s)
+        if self.broker and self.broker.pid is None:
+            exits[BROKER] = 1
+        for name in [name for name in self.pids if name in exits]:
+            del self.pids[name]
+            path = failure_path(self.workspace.folder(name))
+            if path.exists():
+                self.failures[name] = msgspec.json.decode(path.read_bytes(), type=Failure)
+            elif exits[name] != 0:
+                self._revive(name, exits[name])
+                continue
+            self._ended |= name == AGGREGATOR
+
+    def _revive(self, name: str, code: int) -> None:
+        import structlog
+
+        how = f"signal {-code}" if code < 0 else f"exit code {code}"
+        self._crashes[name] += 1
+        if self._crashes[name] <= MOST_RESTARTS:
+            structlog.get_logger().warning("process died; restarting it", party=name, how=how)
+            self.start(name)
+            return
+        may_leave = name in self.plan.sites and name not in self._leaving
+        if may_leave:
+            self.leave(name)
+        self.failures[name] = Failure(
+            f"Its process died {self._crashes[name]} times, last with {how}.",
+            "Check that it has the memory it needs.",
+            in_training=may_leave,
+        )
+
+    def _let_sites_part(self, limit_s: float) -> None:
+        deadline = time.monotonic() + limit_s
+        staying = self.plan.sites.keys() - self._leaving
+        while staying & self.pids.keys() and (left_s := deadline - time.monotonic()) > 0:
+            self._attend(left_s)
+
+
+def describe_failures(failures: Mapping[str, Failure]) -> list[str]:
+    """Sites that failed alike share a paragraph. Sites come first, as they know the cause."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name in sorted(failures.keys() - {AGGREGATOR, BROKER}):
+        alike.setdefault((failures[name].cause, failures[name].remedy), []).append(name)
+    said = [
+        f"Site{'s' * (len(names) > 1)} {', '.join(names)}: {FedqError(*error)}"
+        for error, names in alike.items()
+    ]
+    others = ((name, failures[name]) for name in (BROKER, AGGREGATOR) if name in failures)
+    return said + [f"The {name}: {FedqError(f.cause, f.remedy)}" for name, f in others]
