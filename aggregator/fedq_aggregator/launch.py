@@ -6,9 +6,39 @@ from typing import Any
 
 from fedq.errors import FedqError
 from fedq.job import Job
+from fedq.provisioning.documents import Document
 from fedq.provisioning.federation import Federation
+from fedq.provisioning.files import exclusively, write_document
+from fedq.provisioning.supervise import supervise
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.service import serve_aggregator
+
+
+class NewestJob(Document, frozen=True):
+    """Where `fedq status FED` looks."""
+
+    out: str
+
+
+def newest_job_path(federation: Federation) -> Path:
+    return federation.folder / "newest-job.json"
+
+
+def run_job(
+    federation: Federation, job: Job, out: Path, earlier_model: Path | None = None
+) -> dict[str, Any] | None:
+    """Blocks, following changes to the roster. Returns the summary, or None if it was stopped."""
+    federation.require()
+    busy = FedqError(
+        f"Another job is running on {federation.folder}, which takes one at a time.",
+        "Wait for it, or stop it: it can be resumed later.",
+    )
+    with exclusively(federation.folder, busy):
+        write_document(newest_job_path(federation), NewestJob(str(out.absolute())))
+        return supervise(
+            federation,
+            lambda: aggregator_service(federation, job, out, earlier_model=earlier_model),
+        )
 
 
 def aggregator_service(

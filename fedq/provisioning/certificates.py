@@ -86,12 +86,22 @@ class Authority:
     @classmethod
     def create(cls, key: Path, name: str) -> Self:
         secret = own_key(key)
-        signs_certificates_and_lists = x509.KeyUsage(*[False] * 5, True, True, False, False)
+        usage = x509.KeyUsage(
+            key_cert_sign=True,
+            crl_sign=True,
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            encipher_only=False,
+            decipher_only=False,
+        )
         certificate = (
             _draft(name, secret.public_key(), AUTHORITY_DAYS)
             .issuer_name(_name(name))
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(signs_certificates_and_lists, critical=True)
+            .add_extension(usage, critical=True)
             .sign(secret, hashes.SHA256())
         )
         return cls(key, certificate.public_bytes(_PEM).decode())

@@ -62,7 +62,6 @@ class Party(Generic[S]):
         self.folder = folder.absolute()
         self.settings_path = self.folder / self.SETTINGS_NAME
         self.membership_path = self.folder / "membership.json"
-        self.status_path = self.folder / "status.json"
         self.certificate_path = self.folder / "tls" / "certificate.pem"
         self.tls_key_path = self.folder / "private" / "tls.key"
         self._ca_path = self.folder / "tls" / "broker-ca.pem"

@@ -5,7 +5,7 @@ import contextlib
 import signal
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import structlog
 
@@ -16,29 +16,29 @@ from fedq.provisioning.party import Party
 POLL_S = 0.25
 _DAY_S = 86400
 log = structlog.get_logger()
+T = TypeVar("T")
 
 # Reads the party's files, and returns the service that they describe.
-Prepare = Callable[[], Coroutine[Any, Any, None]]
+Prepare = Callable[[], Coroutine[Any, Any, T]]
 
 
-def supervise(party: Party[Any], prepare: Prepare, *also_watched: Path) -> bool:
-    """True if the service ended by itself; False if Ctrl-C or SIGTERM stopped it."""
+def supervise(party: Party[Any], prepare: Prepare[T], *also_watched: Path) -> T | None:
+    """Returns what the service does, or None if Ctrl-C or SIGTERM stopped it."""
     watched = (party.settings_path, party.membership_path, party.certificate_path, *also_watched)
 
-    async def main() -> None:
+    async def main() -> T:
         if task := asyncio.current_task():
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         reminder = asyncio.create_task(_remind_of_expiry(party))
         try:
-            await _serve(prepare, watched)
+            return await _serve(prepare, watched)
         finally:
             reminder.cancel()
 
     try:
-        asyncio.run(main())
+        return asyncio.run(main())
     except (KeyboardInterrupt, asyncio.CancelledError):
-        return False
-    return True
+        return None
 
 
 def _stamps(paths: Sequence[Path]) -> list[tuple[int, int, int] | None]:
@@ -51,7 +51,7 @@ def _stamps(paths: Sequence[Path]) -> list[tuple[int, int, int] | None]:
     return [stamp(path) for path in paths]
 
 
-async def _serve(prepare: Prepare, watched: Sequence[Path]) -> None:
+async def _serve(prepare: Prepare[T], watched: Sequence[Path]) -> T:
     seen, service = _stamps(watched), prepare()
     while True:
         task = asyncio.create_task(service)
@@ -71,7 +71,12 @@ async def _serve(prepare: Prepare, watched: Sequence[Path]) -> None:
         except (FedqError, OSError) as error:
             # Not on under the old settings: the edit may have been meant to tighten the policy.
             log.error("paused until the settings are put right", cause=str(error))
-            service = asyncio.sleep(float("inf"))
+            service = _never()
+
+
+async def _never() -> NoReturn:
+    while True:
+        await asyncio.sleep(_DAY_S)
 
 
 async def _remind_of_expiry(party: Party[Any]) -> None:

@@ -54,6 +54,8 @@ def _record(site: Site, job: str, concerns: tuple[Concern, ...], release_again: 
 
 
 def approve(site: Site, review: Review, *, release_again: bool = False) -> None:
+    if latest_review(site) == review:  # A running site writes it again; a stopped one cannot.
+        write_document(site.review_path, msgspec.structs.replace(review, unapproved={}))
     _record(site, review.id, tuple(review.unapproved), release_again)
 
 

@@ -1,0 +1,69 @@
+"""Commands that take either role's folder. The roles are found by `fedq.roles` entry points."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer()
+Folder = Annotated[Path, typer.Argument(metavar="FED|SITE")]
+
+
+def _role(folder: Path) -> Any:
+    """A module with `party(folder)`, `report(folder)` and `lines(report)`."""
+    from importlib.metadata import entry_points
+
+    from fedq.errors import FedqError
+
+    # Each is named after a file that marks its folders.
+    for entry in sorted(entry_points(group="fedq.roles"), key=lambda entry: entry.name):
+        if (folder / entry.name).exists():
+            return entry.load()
+    raise FedqError(
+        f"{folder} is not the folder of a federation, a site or a job.",
+        "Name one that `fedq init` or `fedq site init` made, or a job's --out.",
+    )
+
+
+@app.command()
+def status(
+    folder: Folder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Do not stay live on a terminal.")] = False,
+) -> None:
+    """Show where a federation, a site or a job's folder stands, and why nothing is landing.
+
+    Example: fedq status fed
+    """
+    import json
+
+    role = _role(folder)
+    if as_json:
+        print(json.dumps(role.report(folder), indent=2))
+    elif once or not sys.stdout.isatty():
+        print(*role.lines(role.report(folder)), sep="\n")
+    else:
+        from rich.live import Live
+        from rich.text import Text
+
+        with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
+            while True:
+                live.update(Text("\n".join(role.lines(role.report(folder)))), refresh=True)
+                time.sleep(1)
+
+
+@app.command()
+def check(folder: Folder) -> None:
+    """Test the way to the broker: expiry, name, port, certificate, login, ACL and packet size.
+
+    Example: fedq check north
+    """
+    from fedq.provisioning.check import check_connection
+
+    def passed(step: str, found: str) -> None:
+        print(f"ok  {step:12}{found}", flush=True)
+
+    check_connection(_role(folder).party(folder), passed)
