@@ -1,6 +1,5 @@
 """The aggregator's side of a GWAS: gathering the sites' lists, and asking for sums over them."""
 
-import re
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -13,19 +12,19 @@ from numpy.typing import NDArray
 from fedq.contract import Outcome, Question, Statements, StudyContext, Sum, Unanswered
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.filters import SharedSettings
+from fedq.gwas.labels import Spellings, find_clashes, gather_labels
 from fedq.gwas.lists import (
     Census,
     KeyList,
     Listing,
     Member,
     Palindromes,
-    array,
     decode,
     pack_bits,
     unpack_bits,
 )
 from fedq.gwas.tally import Tally
-from fedq.gwas.variants import ALLELE, ALLELE_BITS, POSITION_BITS, STRANDED, Keys, Mask
+from fedq.gwas.variants import Keys, Mask
 from fedq.job import MAX_SUM_SITES
 
 T = TypeVar("T")
@@ -33,8 +32,6 @@ Asking = Generator[Question, Outcome, T]
 
 # The question that `Holder.listing` answers. With this payload, keys are to be made from names.
 VARIANTS, BY_NAME = "variants", b"by name"
-# Sites share a strand if each has this many SNPs that could show otherwise, and almost none do.
-STRAND_EVIDENCE, STRAND_TOLERANCE = 20, 0.01
 
 
 class MissingSitesError(FedqError):
@@ -54,9 +51,9 @@ class Catalogue:
     # For `Holder.share`. Put it in the payload of the first sum.
     census: bytes
     tally: Tally
-    # `place`, `pair` (an index into `pairs`) and `name`, for each slot.
+    # `place` (chromosome above position), and what `spellings` needs, for each slot.
     labels: pl.DataFrame
-    pairs: list[str]
+    spellings: Spellings
     # What each site gave to `Holder.listing`.
     remarks: Mapping[str, bytes]
     # How many variants have no slot, by reason.
@@ -153,7 +150,7 @@ def _catalogue(
         site: Member(pack_bits(_among(keys, listing.keys.keys())), listing.marks, listing.signature)
         for site, listing in listings.items()
     }
-    labels, pairs, one_strand = _label(keys, listings, members)
+    labels, spellings, one_strand = gather_labels(keys, listings, members)
     palindromes: Palindromes = "strand" if one_strand else "frequency"
     if settings.palindromes != "auto":
         palindromes = settings.palindromes
@@ -163,7 +160,7 @@ def _catalogue(
     listed = np.zeros(keys.size, np.uint8)
     for member in members.values():
         listed += unpack_bits(member.held, keys.size)
-    clashes = _clashes(labels, listed < len(members), members)
+    clashes = find_clashes(labels, spellings, listed < len(members), members)
     tally = Tally.of(census, keys)
     enough, changed = tally.count() >= min_size, np.zeros(keys.size, bool)
     for site, listing in listings.items():
@@ -180,7 +177,7 @@ def _catalogue(
     if not summed.all():
         tally, labels = Tally.of(census, keys, summed), labels.filter(summed)
     remarks = {site: listing.remarks for site, listing in listings.items()}
-    return Catalogue(census.encode(), tally, labels, pairs, remarks, withheld, clashes)
+    return Catalogue(census.encode(), tally, labels, spellings, remarks, withheld, clashes)
 
 
 def _nothing_to_sum(withheld: Mapping[str, int], min_size: int) -> FedqError:
@@ -216,79 +213,3 @@ def _among(union: Keys, keys: Keys) -> Mask:
     found = np.zeros(union.size, bool)
     found[np.searchsorted(union, keys)] = True
     return found
-
-
-def _label(
-    keys: Keys, listings: Mapping[str, Listing], members: Mapping[str, Member]
-) -> tuple[pl.DataFrame, list[str], bool]:
-    """Labels from the first site that has them, the pairs, and whether all share a strand."""
-    pairs = {pair: number for number, pair in enumerate(["", *STRANDED])}
-    pair, seen = np.zeros(keys.size, np.uint32), np.zeros(keys.size, bool)
-    places, placed = keys >> ALLELE_BITS, not any(each.by_name for each in listings.values())
-    places *= placed
-    name_parts, name_at = [pl.Series([None], dtype=pl.String)], np.zeros(keys.size, np.uint32)
-    one_strand = True
-    for site, listing in listings.items():
-        held = unpack_bits(members[site].held, keys.size)
-        slots = np.flatnonzero(held)
-        own, earlier = _pair_numbers(listing, pairs, slots.size), pair[slots]
-        telling = (earlier > 0) & (earlier <= len(STRANDED))
-        if seen.any():
-            evidence = np.count_nonzero(telling)
-            against = np.count_nonzero(telling & (own != earlier))
-            if evidence < STRAND_EVIDENCE or against > STRAND_TOLERANCE * evidence:
-                one_strand = False
-        pair[slots] = np.where(earlier == 0, own, earlier)
-        seen |= held
-        if not placed:
-            stated = array(listing.places, "<u8", slots.size)
-            places[slots] = np.where(places[slots] == 0, stated, places[slots])
-        if (wanted := name_at[slots] == 0).any():
-            names = listing.names.take(wanted)
-            at = np.arange(len(names)) + sum(map(len, name_parts))
-            name_at[slots[wanted]] = at * names.is_not_null().to_numpy()
-            name_parts.append(names)
-    name = pl.concat(name_parts).gather(name_at)
-    return pl.DataFrame({"place": places, "pair": pair, "name": name}), list(pairs), one_strand
-
-
-def _pair_numbers(listing: Listing, pairs: dict[str, int], size: int) -> NDArray[np.uint32]:
-    index, pattern = listing.pair.widen(size), re.compile(f"{ALLELE}/{ALLELE}|")
-    if (index >= len(listing.pairs)).any() or not all(map(pattern.fullmatch, listing.pairs)):
-        raise Rejected("malformed")
-    numbers = [pairs.setdefault(pair, len(pairs)) for pair in listing.pairs]
-    return np.array(numbers, np.uint32).take(index.view(np.int64))
-
-
-def _clashes(labels: pl.DataFrame, partial: Mask, members: Mapping[str, Member]) -> pl.DataFrame:
-    """Among the variants that some site lacks, finds names that stand at several places."""
-    found = labels.with_row_index("slot").filter(partial).drop_nulls("name")
-    found = found.filter(pl.col("name").is_duplicated())
-    found = found.filter(pl.col("place").n_unique().over("name") > 1)
-    slots, holders, astray = found["slot"].to_numpy(), [], []
-    for site, member in members.items():
-        held = unpack_bits(member.held, partial.size)
-        holders.append(pl.when(pl.Series(held[slots])).then(pl.lit(site)))
-        if np.count_nonzero(held[slots]) > max(np.count_nonzero(held) / 2, STRAND_EVIDENCE):
-            astray.append(site)
-    if astray:
-        raise FedqError(
-            f"The sites are on different genome builds: {_example(found, holders)}.",
-            'Lift every site over to one build, or set task.match = "rsid".',
-        )
-    return _with_sites(found, holders)
-
-
-def _with_sites(found: pl.DataFrame, holders: Sequence[pl.Expr]) -> pl.DataFrame:
-    sites = pl.concat_str(holders, separator=",", ignore_nulls=True)
-    return found.select("name", "place", sites=sites).sort("name", "place")
-
-
-def _example(found: pl.DataFrame, holders: Sequence[pl.Expr]) -> str:
-    clashes = _with_sites(found, holders)
-    name = clashes["name"][0]
-    places = [
-        f"{place >> POSITION_BITS}:{place % 2**POSITION_BITS} at {sites}"
-        for _, place, sites in clashes.filter(pl.col("name") == name).head(3).rows()
-    ]
-    return f"{clashes['name'].n_unique():,} IDs clash, such as {name[:40]!r} ({'; '.join(places)})"

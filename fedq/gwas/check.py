@@ -13,6 +13,10 @@ from fedq.gwas.sumstats import read_sumstats
 from fedq.gwas.variants import Rows
 
 SHOWN_ROWS = 5
+SHOWN_COLUMNS = (
+    *("name", "chromosome", "position", "effect", "other"),
+    *("beta", "standard_error", "frequency", "n", "info"),
+)
 
 
 def describe(path: Path, task: MetaTask, dropped: Path | None = None) -> str:
@@ -61,11 +65,8 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
 
 
 def _first_rows(table: pl.DataFrame, rows: Rows) -> str:
-    internal = ("line", "fault", "effect_is_reference")
-    first = table[np.sort(rows)[:SHOWN_ROWS]].select(pl.exclude(internal))
-    first = first.select(
-        "name", "chromosome", "position", pl.exclude("name", "chromosome", "position")
-    )
+    first = table[np.sort(rows)[:SHOWN_ROWS]].fill_nan(None)
+    first = first.select(name for name in SHOWN_COLUMNS if name in table.columns)
     cells = [first.columns, *([_cell(value) for value in row] for row in first.rows())]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

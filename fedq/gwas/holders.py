@@ -93,7 +93,6 @@ class Holder:
         standard = {FREQUENCY: ~np.isnan(frequency), PALINDROMIC: palindromic, UNCLEAR: unclear}
         packed = {name: pack_bits(bits) for name, bits in {**(marks or {}), **standard}.items()}
         self._signed = signed_part(variants.by_name, variants.keys, packed)
-        places = variants.places if variants.by_name else variants.places[:0]
         self._listing = Listing(
             variants.by_name,
             KeyList.of(variants.keys),
@@ -101,8 +100,8 @@ class Holder:
             context.notary.sign(self._signed),
             variants.pairs_in_use(),
             Narrow.of(variants.pair, "u1"),
-            Names.of(variants.names),
-            places.astype("<u8").data.cast("B"),
+            Names.of(variants.all_names, variants.rows),
+            variants.places.astype("<u8").data.cast("B"),
         )
 
     def listing(self, remarks: bytes = b"") -> Statement:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from fedq.errors import Rejected
-from fedq.gwas.variants import ALLELE_BITS, MAX_VARIANTS, Keys, Mask
+from fedq.gwas.variants import ALLELE_BITS, MAX_VARIANTS, Keys, Mask, Rows, blocks
 from fedq.job import MAX_SUM_SITES
 
 T = TypeVar("T")
@@ -96,36 +96,40 @@ class Names(Message, frozen=True):
 
     prefix: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]{0,16}\Z")]
     numbers: memoryview
-    rest: str
+    rest: memoryview
 
     @classmethod
-    def of(cls, names: pl.Series) -> "Names":
-        sample = names.gather_every(len(names) // 100 + 1)
+    def of(cls, column: pl.Series, rows: Rows) -> "Names":
+        sample = column.gather(rows[:: rows.size // 100 + 1])
         prefixes = sample.str.extract(r"^([A-Za-z_]{1,16})[1-9]\d*$").drop_nulls().mode().sort()
         prefix = prefixes[0] if len(prefixes) else "rs"
-        digits = names.str.strip_prefix(prefix)
-        numbers = digits.cast(pl.UInt32, strict=False).fill_null(0).to_numpy(writable=True)
-        # Only names that would be spelt back exactly: not rs007, rs+7 or 7.
-        length = names.str.len_bytes().fill_null(0).to_numpy().astype(np.int64) - len(prefix)
-        least = np.concatenate(([1 << 32], 10 ** np.arange(10), [1 << 32]))
-        exact = digits.str.len_bytes().fill_null(0).to_numpy() == length
-        numbers *= exact & (numbers >= least.take(length, mode="clip"))
-        rest = names.filter(numbers == 0).fill_null("")
-        # A name such as 1:752566:A:G says nothing that the other columns do not.
-        idle = rest.str.contains(r"^(?i:chr)?(?:[0-9]+|[XY]|MT?)[:_][0-9]|^\.$|[\x00-\x1f]")
-        text = rest.set(idle, "").str.join("\n")[0] if len(rest) else ""
-        return cls(prefix, numbers.astype("<u4").data.cast("B"), text)
+        numbers = np.empty(len(column), "<u4")
+        for block in blocks(len(column)):
+            numbers[block] = _numbers(column[block], prefix)
+        numbers, texts = numbers[rows], []
+        odd = rows[numbers == 0]
+        for block in blocks(odd.size):
+            rest = column.gather(odd[block]).fill_null("")
+            # A name such as 1:752566:A:G says nothing that the other columns do not.
+            idle = rest.str.contains(r"^(?i:chr)?(?:[0-9]+|[XY]|MT?)[:_][0-9]|^\.$|[\x00-\x1f]")
+            texts.append(rest.set(idle, "").str.join("\n")[0])
+        return cls(prefix, numbers.data.cast("B"), memoryview("\n".join(texts).encode()))
 
-    def take(self, wanted: Mask) -> pl.Series:
+    def take(self, wanted: Mask) -> tuple[NDArray[np.uint32], pl.Series]:
+        """The wanted names' numbers, and the text of those whose number is 0; "" for no name."""
         numbers = array(self.numbers, "<u4", wanted.size)
-        names = self.prefix + pl.Series(numbers[wanted]).cast(pl.String)
         odd = numbers == 0
-        if not odd.any():
-            return names
-        rest = pl.Series([self.rest]).str.split("\n").explode().replace("", None)
-        if len(rest) != odd.sum():
+        rest = pl.Series([str(self.rest, errors="replace")]).str.split("\n").explode()
+        if odd.any() and len(rest) != odd.sum():
             raise Rejected("malformed")
-        return names.scatter(np.flatnonzero(odd[wanted]), rest.filter(wanted[odd]))
+        return numbers[wanted], rest.gather(np.flatnonzero(wanted[odd]))
+
+
+def _numbers(names: pl.Series, prefix: str) -> NDArray[np.uint32]:
+    """0 unless the prefix and the number spell the name back exactly: not rs007, rs+7 or 7."""
+    number = pl.first().str.strip_prefix(prefix).cast(pl.UInt32, strict=False)
+    plain = (pl.first() >= prefix + "1") & (pl.first() < prefix + ":")
+    return names.to_frame().select((number * plain).fill_null(0)).to_series().to_numpy()
 
 
 class Listing(Message, frozen=True):

@@ -29,7 +29,6 @@ from fedq.gwas.meta_sums import (
 )
 from fedq.gwas.results import (
     Block,
-    blocks,
     chi2_neg_log_10_p,
     inflation,
     neg_log_10_p,
@@ -37,7 +36,7 @@ from fedq.gwas.results import (
     write_results,
 )
 from fedq.gwas.settings import MetaTask
-from fedq.gwas.variants import Floats, Rows
+from fedq.gwas.variants import Floats, Rows, blocks
 
 
 def study(context: StudyContext) -> Study:

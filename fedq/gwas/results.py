@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from fedq.gwas.census import Catalogue
 from fedq.gwas.holders import VOTE_BITS
-from fedq.gwas.variants import POSITION_BITS, Floats, Mask, Rows
+from fedq.gwas.variants import POSITION_BITS, Floats, Mask, Rows, blocks
 
 # Some of a catalogue's slots: index any per-slot array with it.
 Block = slice | Rows
 
-BLOCK_VARIANTS = 1 << 17
 GENOME_WIDE = -math.log10(5e-8)
 MEDIAN_CHI2 = NormalDist().inv_cdf(0.25) ** 2
 COLUMNS = (
@@ -58,10 +57,6 @@ def inflation(z: Floats) -> float:
     return float(np.median(np.square(z))) / MEDIAN_CHI2
 
 
-def blocks(size: int) -> Iterator[slice]:
-    return (slice(start, start + BLOCK_VARIANTS) for start in range(0, size, BLOCK_VARIANTS))
-
-
 def write_results(
     folder: Path,
     catalogue: Catalogue,
@@ -78,7 +73,7 @@ def write_results(
     """
     scores: list[pl.Series] = []
     holders, withheld = catalogue.tally.count(), dict(catalogue.withheld)
-    alleles = pl.Series(catalogue.pairs).str.split_exact("/", 1).struct.unnest()
+    alleles = pl.Series(catalogue.spellings.pairs).str.split_exact("/", 1).struct.unnest()
     letters = pl.concat(alleles.get_columns())
     withheld["frequency_contradicts_strand"] = 0
     draft = folder / "results.tsv.part"
@@ -91,7 +86,7 @@ def write_results(
                 *_position(labels["place"]),
                 effect_allele=letters.gather(pair + second * alleles.height),
                 other_allele=letters.gather(pair + ~second * alleles.height),
-                rsid=as_text(labels["name"]),
+                rsid=as_text(catalogue.spellings.names(labels)),
                 n_sites=holders[block],
             )
             if doubtful.any():

@@ -13,7 +13,7 @@ from fedq.gwas.filters import SharedSettings
 from fedq.gwas.meta_sums import MAX_ERROR_BITS, MAX_SAMPLES, MAX_Z_BITS, Remarks, Span
 from fedq.gwas.results import as_text, inflation
 from fedq.gwas.settings import MetaTask
-from fedq.gwas.variants import Fault, Floats, Variants, blame, identify
+from fedq.gwas.variants import Fault, Floats, Mask, Variants, blame, identify
 
 # With fewer variants, a fingerprint could be searched for the statistics behind it.
 FINGERPRINT_VARIANTS = 3
@@ -57,7 +57,8 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
     if "fault" in table.columns:
         faults += table["fault"].to_numpy()
     with np.errstate(all="ignore"):
-        z = np.abs(beta / error)
+        z = beta / error
+    np.abs(z, out=z)
     plausible = (error >= 2.0**-MAX_ERROR_BITS) & (error <= 2.0**MAX_ERROR_BITS)
     blame(faults, ~np.isfinite(beta), Fault.BAD_EFFECT)
     blame(faults, ~plausible, Fault.BAD_STANDARD_ERROR)
@@ -66,14 +67,13 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
     blame(faults, (n < 1) | (n > MAX_SAMPLES), Fault.BAD_SAMPLE_SIZE)
 
     # From all sound rows, so that these do not move when a job's filters do.
-    z = z[faults == 0]
+    z = z[faults == 0] if faults.any() else z
     fingerprint = blake3(z.data.cast("B")).digest(FINGERPRINT_BYTES) if z.size else b""
     correction = 1.0
     if settings.genomic_control in ("sites", "both") and z.size:
         correction = max(inflation(z), 1.0)
         error = np.minimum(error * math.sqrt(correction), 2.0**MAX_ERROR_BITS)
-    sound = faults == 0
-    span = _span(error[sound], z, n[sound])
+    span = _span(error, z, n, faults == 0)
     remarks = Remarks(span, fingerprint if z.size >= FINGERPRINT_VARIANTS else b"")
     del z
 
@@ -106,7 +106,8 @@ def _filter(
     frequency: Floats,
     n: Floats,
 ) -> None:
-    maf = np.minimum(frequency, 1 - frequency)
+    maf = 1 - frequency
+    np.minimum(maf, frequency, out=maf)
     if "maf" in table.columns:
         maf = np.fmin(maf, _floats(table, "maf"))
     if settings.min_maf:
@@ -119,13 +120,13 @@ def _filter(
     blame(faults, maf < (settings.min_carriers - 0.5) / 2, Fault.FEW_CARRIERS)
 
 
-def _span(error: Floats, z: Floats, n: Floats) -> Span:
+def _span(error: Floats, z: Floats, n: Floats, sound: Mask) -> Span:
     """Coarse, since the aggregator reads it: SE to a factor of 4, and |z| only beyond 256."""
-    if not error.size:
+    if not z.size:
         return Span(0, 0, 8, 0)
     return Span(
-        2 * math.floor(math.log2(error.min()) / 2),
-        2 * math.ceil(math.log2(error.max()) / 2),
+        2 * math.floor(math.log2(error.min(where=sound, initial=np.inf)) / 2),
+        2 * math.ceil(math.log2(error.max(where=sound, initial=0)) / 2),
         8 * math.ceil(math.log2(max(z.max() * 1.001, 2)) / 8) if z.max() < 2**32 else MAX_Z_BITS,
-        int(np.fmax.reduce(n, initial=0) + 1).bit_length(),
+        int(n.max(where=sound & (n > 0), initial=0) + 1).bit_length(),
     )

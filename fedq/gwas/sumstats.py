@@ -1,6 +1,7 @@
 """A summary-statistics file in any dialect, as the one table that `screen` takes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,11 +56,11 @@ def read_sumstats(path: Path, offered: Collection[str] | None = None) -> Sumstat
     except FedqError as error:
         remedy = f'Name the columns in {sidecar}, with lines such as: effect = "A1"'
         raise FedqError(f"{path}: {error.cause}.", error.remedy or remedy) from None
-    table = pl.concat(_blocks(path, header, dialect), rechunk=False)
+    table = _stack(_blocks(path, header, dialect))
     if bim is not None:
         table = _alleles_from_bim(table, path.parent / bim)
     headings = {role: header.headings[at] for role, at in dialect.columns.items()}
-    return Sumstats(dialect.name, headings, _rechunk(table))
+    return Sumstats(dialect.name, headings, table)
 
 
 def _align(header: Header) -> Header:
@@ -270,6 +271,13 @@ def _alleles_from_bim(table: pl.DataFrame, path: Path) -> pl.DataFrame:
     return joined.with_columns(other=other).drop("first", "second")
 
 
-def _rechunk(table: pl.DataFrame) -> pl.DataFrame:
-    """A column at a time, so that there are never two copies of the table."""
-    return pl.DataFrame([table.drop_in_place(name).rechunk() for name in table.columns])
+def _stack(blocks: Iterator[pl.DataFrame]) -> pl.DataFrame:
+    """Real numbers go end to end as they come, so that NumPy needs no second copy of them."""
+    reals: defaultdict[str, bytearray] = defaultdict(bytearray)
+    rest = []
+    for block in blocks:
+        for column in block.select(pl.col(pl.Float64)):
+            reals[column.name].extend(column.to_numpy().data)
+        rest.append(block.drop(reals))
+    stacked = {name: np.frombuffer(raw) for name, raw in reals.items()}
+    return pl.concat(rest, rechunk=False).hstack(pl.DataFrame(stacked))

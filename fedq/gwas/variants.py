@@ -11,6 +11,7 @@ all statistics to the counted allele, whichever their own files name as the effe
 
 import hashlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -25,6 +26,7 @@ Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
 
 MAX_VARIANTS = 100_000_000
+BLOCK_VARIANTS = 1 << 17
 POSITION_BITS = 28
 ALLELE_BITS = 31
 ALLELE = r"[A-Za-z*<-][A-Za-z0-9<>:_]{0,9999}"
@@ -74,12 +76,13 @@ class Variants:
     rows: Rows
     # Whether that row's effect allele is the pair's other allele, not the counted one.
     flipped: Mask
-    # Chromosome above position; 0 if unknown.
+    # Chromosome above position; 0 if unknown. Empty unless `by_name`: the keys have it.
     places: Keys
-    names: pl.Series
     # An index into `pairs`.
     pair: NDArray[np.uint32]
     pairs: list[str]
+    # The table's whole `name` column: index it with `rows`.
+    all_names: pl.Series
 
     def __len__(self) -> int:
         return self.keys.size
@@ -87,8 +90,9 @@ class Variants:
     def select(self, chosen: Mask | Rows) -> "Variants":
         """Those that pass a filter."""
         at = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        arrays = self.keys[at], self.rows[at], self.flipped[at], self.places[at]
-        return Variants(self.by_name, *arrays, self.names.gather(at), self.pair[at], self.pairs)
+        places = self.places[at] if self.by_name else self.places
+        arrays = self.keys[at], self.rows[at], self.flipped[at], places
+        return Variants(self.by_name, *arrays, self.pair[at], self.pairs, self.all_names)
 
     def pairs_in_use(self) -> list[str]:
         """`pairs`, blank where only dropped rows have them: their alleles stay at the site."""
@@ -98,6 +102,10 @@ class Variants:
     @property
     def palindromic(self) -> Mask:
         return np.array([pair in PALINDROMES for pair in self.pairs], bool).take(self.pair)
+
+
+def blocks(size: int) -> Iterator[slice]:
+    return (slice(start, start + BLOCK_VARIANTS) for start in range(0, size, BLOCK_VARIANTS))
 
 
 def identify(
@@ -115,29 +123,25 @@ def identify(
     Rows with one key are all dropped, unless their `values` (β and SE) agree: then one is kept.
     """
     faults = np.zeros(table.height, np.uint8) if faults is None else faults.copy()
-    places, misplaced = _places(table)
     pairs, pair, codes, flipped = _alleles(table)
-    if by_name:
-        keys = _name_keys(table["name"])
-        blame(faults, keys == 0, Fault.NO_RSID)
-    else:
-        keys = places << np.uint64(ALLELE_BITS)
-        np.copyto(faults, misplaced, where=faults == 0)
-    keys ^= codes.take(pair)
+    chromosomes = _chromosomes(table["chromosome"])
+    keys = np.empty(table.height, np.uint64)
+    places = np.empty(table.height, np.uint64) if by_name else keys
+    for block in blocks(table.height):
+        places[block], misplaced = _places(chromosomes[block], table["position"][block])
+        if by_name:
+            keys[block] = _name_keys(table["name"][block])
+            misplaced = (keys[block] == 0) * np.uint8(Fault.NO_RSID)
+        else:
+            keys[block] <<= ALLELE_BITS
+        np.copyto(faults[block], misplaced, where=faults[block] == 0)
+        keys[block] ^= codes.take(pair[block])
     blame(faults, pair == 0, Fault.BAD_ALLELES)
 
-    rows = np.flatnonzero(faults == 0)
-    keys = keys[rows]
-    if not (keys[1:] > keys[:-1]).all():
-        order = np.argsort(keys, kind="stable")
-        rows, keys = rows[order], keys[order]
-        _blame_duplicates(faults, keys, rows, flipped, values)
-        single = faults[rows] == 0
-        rows, keys = rows[single], keys[single]
+    rows = _sorted_rows(keys, faults, flipped, values)
+    keys, places = keys[rows], places[rows if by_name else rows[:0]]
     names = table["name"].cast(pl.String)
-    if rows.size < table.height or not (rows[1:] > rows[:-1]).all():
-        flipped, places, pair, names = flipped[rows], places[rows], pair[rows], names.gather(rows)
-    return Variants(by_name, keys, rows, flipped, places, names, pair, pairs), faults
+    return Variants(by_name, keys, rows, flipped[rows], places, pair[rows], pairs, names), faults
 
 
 def blame(faults: NDArray[np.uint8], wrong: Mask, fault: Fault) -> None:
@@ -146,13 +150,16 @@ def blame(faults: NDArray[np.uint8], wrong: Mask, fault: Fault) -> None:
     faults[rows[faults[rows] == 0]] = fault
 
 
-def _blame_duplicates(
-    faults: NDArray[np.uint8],
-    keys: Keys,
-    rows: Rows,
-    flipped: Mask,
-    values: tuple[Floats, Floats] | None,
-) -> None:
+def _sorted_rows(
+    keys: Keys, faults: NDArray[np.uint8], flipped: Mask, values: tuple[Floats, Floats] | None
+) -> Rows:
+    """The sound rows in their keys' order, after blaming duplicates."""
+    rows = np.flatnonzero(faults == 0)
+    keys = keys[rows] if rows.size < keys.size else keys
+    if (keys[1:] > keys[:-1]).all():
+        return rows
+    order = np.argsort(keys, kind="stable")
+    rows, keys = rows[order], keys[order]
     repeats = np.flatnonzero(keys[1:] == keys[:-1]) + 1
     this, last = rows[repeats], rows[repeats - 1]
     faults[this] = Fault.DUPLICATE
@@ -161,28 +168,36 @@ def _blame_duplicates(
         turned = np.where(flipped[this] == flipped[last], beta[this], -beta[this])
         repeats = repeats[(turned != beta[last]) | (error[this] != error[last])]
     if repeats.size:
-        faults[rows[np.isin(keys, keys[repeats])]] = Fault.CONFLICTING_DUPLICATE
+        disputed = pl.Series(keys).is_in(pl.Series(keys[repeats]).implode()).to_numpy()
+        faults[rows[disputed]] = Fault.CONFLICTING_DUPLICATE
+    return rows.compress(faults[rows] == 0)
 
 
 def _distinct(column: pl.Series) -> tuple[list[str], NDArray[np.uint32]]:
     """A column's distinct texts ("" for null), and each row's index into them."""
     column = column if column.dtype == pl.Categorical else column.cast(pl.String)
-    column = column.cast(pl.Categorical).fill_null("")
-    texts = column.unique()
+    column = column.cast(pl.Categorical)
+    column = column.fill_null("") if column.null_count() else column
+    texts, rows = column.unique(), column.to_physical()
     codes = texts.to_physical().to_numpy()
-    index = np.zeros(codes.max(initial=0) + 1, np.uint32)
+    index, found = np.zeros(codes.max(initial=0) + 1, np.uint32), np.empty(len(rows), np.uint32)
     index[codes] = np.arange(codes.size)
-    return texts.to_list(), index.take(column.to_physical().to_numpy())
+    for block in blocks(found.size):
+        found[block] = index.take(rows[block].to_numpy())
+    return texts.to_list(), found
 
 
-def _places(table: pl.DataFrame) -> tuple[Keys, NDArray[np.uint8]]:
-    texts, index = _distinct(table["chromosome"])
+def _chromosomes(column: pl.Series) -> NDArray[np.uint8]:
+    texts, index = _distinct(column)
     plain = (re.sub(r"^(CHR)?0?|\.0+$", "", text.strip().upper()) for text in texts)
-    chromosome = np.array([_CHROMOSOMES.get(text, 0) for text in plain], np.uint8).take(index)
-    position = table["position"].cast(pl.Int64).fill_null(0).to_numpy()
+    return np.array([_CHROMOSOMES.get(text, 0) for text in plain], np.uint8)[index]
+
+
+def _places(chromosome: NDArray[np.uint8], column: pl.Series) -> tuple[Keys, NDArray[np.uint8]]:
+    position = column.cast(pl.Int64).fill_null(0).to_numpy()
     # 25 is the mitochondrion in GWAS-SSF, and X's pseudo-autosomal region in PLINK.
     chromosome[(chromosome == _MITOCHONDRION) & (position > _MITOCHONDRION_LENGTH)] = _X
-    faults = np.zeros(table.height, np.uint8)
+    faults = np.zeros(position.size, np.uint8)
     faults[(position < 1) | (position >= 1 << POSITION_BITS)] = Fault.BAD_POSITION
     faults[chromosome == 0] = Fault.BAD_CHROMOSOME
     places = chromosome.astype(np.uint64)
@@ -195,7 +210,10 @@ def _places(table: pl.DataFrame) -> tuple[Keys, NDArray[np.uint8]]:
 def _alleles(table: pl.DataFrame) -> tuple[list[str], NDArray[np.uint32], Keys, Mask]:
     """The distinct pairs ("" first, for bad alleles), each row's, their codes, and the flips."""
     (effects, effect), (others, other) = _distinct(table["effect"]), _distinct(table["other"])
-    spelling = (effect.astype(np.int64) * len(others) + other) << 1
+    spelling = effect * np.int64(len(others))
+    spelling += other
+    spelling <<= 1
+    del effect, other
     if "effect_is_reference" in table.columns:
         spelling |= table["effect_is_reference"].fill_null(False).to_numpy()
     spellings, index = _factor(spelling, 2 * len(effects) * len(others))

@@ -50,8 +50,11 @@ NAMES = st.from_regex(r"(rs|snp|RS)?[+0]?[0-9]{1,11}[a-z]?", fullmatch=True) | s
 @given(st.lists(st.tuples(NAMES, st.booleans()), min_size=1))
 def test_names_survive_packing(rows):
     names, wanted = zip(*rows, strict=True)
-    packed = decode(Names.of(pl.Series(names, dtype=pl.String)).encode(), Names)
-    assert packed.take(np.array(wanted)).to_list() == [name for name, want in rows if want]
+    packed = Names.of(pl.Series(names, dtype=pl.String), np.arange(len(names)))
+    numbers, texts = decode(packed.encode(), Names).take(np.array(wanted))
+    rest = iter(texts)
+    found = [f"{packed.prefix}{number}" if number else next(rest) for number in numbers]
+    assert found == [name or "" for name, want in rows if want]
 
 
 def test_the_chi2_tail_is_scipys_and_does_not_underflow():

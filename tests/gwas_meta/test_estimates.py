@@ -5,7 +5,7 @@ from polars.testing import assert_frame_equal
 from scipy import stats
 
 from fedq.errors import FedqError
-from fedq.gwas import meta_site, results
+from fedq.gwas import meta_site, variants
 
 SWAPPED = {"A1": "A2", "A2": "A1", "BETA": -pl.col("BETA"), "EAF": 1 - pl.col("EAF")}
 COMPLEMENT = pl.col("A1", "A2").replace(list("ACGT"), list("TGCA"))
@@ -20,7 +20,7 @@ def close(column, expected, rel=1e-9, absolute=0):
 
 
 def test_fixed_and_random_effects_follow_their_formulas(consortium, cohort, monkeypatch):
-    monkeypatch.setattr(results, "BLOCK_VARIANTS", 16)
+    monkeypatch.setattr(variants, "BLOCK_VARIANTS", 16)
     monkeypatch.setattr(meta_site, "BLOCK_VARIANTS", 7)
     cohorts = [cohort(seed) for seed in range(6)]
     table, summary = consortium.run(cohorts, random_effects=True)
