@@ -1,0 +1,70 @@
+"""A site's training, and what it keeps for itself when the job ends."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedq.contract import Charge, SiteContext, Weights
+from fedq.errors import FedqError
+from fedq.privacy.noise import Noise
+from fedq.tasks.fitting import Fitter
+from fedq.tasks.messages import Preparation
+from fedq.tasks.metrics import measure
+from fedq.tasks.model import Model
+from fedq.tasks.network import Examples, Network, initial_weights
+from fedq.tasks.schema import FORMAT
+from fedq.tasks.sgd import Penalty, dp_sgd
+
+
+@dataclass
+class TableLearner:
+    context: SiteContext
+    prepared: Preparation
+    train: Examples
+    held_out: Examples
+    samples: int
+    charge: Charge | None
+    notes: Mapping[str, bytes]
+
+    def fit(self, weights: Weights) -> Weights:
+        self._check(weights)
+        if self.charge is None:
+            # Under DP even an empty table answers, with noise.
+            return self._fitter.update(weights) if len(self.train) else weights
+        training = self.context.job.training
+        network = Network(weights, self.prepared.schema.link)
+        dp_sgd(
+            network,
+            self.train,
+            self.charge,
+            Noise(self.context.entropy),
+            clip=self.prepared.clip,
+            learning_rate=self.prepared.learning_rate,
+            samples=self.samples,
+            penalty=Penalty(training.l1, training.l2, training.proximal),
+        )
+        return network.weights
+
+    def finish(self, weights: Weights) -> None:
+        self._check(weights)
+        if not len(self.train):
+            return
+        schema, folder = self.prepared.schema, self.context.folder
+        personalised = self._fitter.personalise(weights)
+        Model(personalised, schema.metadata()).save(folder / "personalised")
+        if len(self.held_out):
+            own = self._fitter.alone(initial_weights(schema.sizes))
+            models = {"own": own, "global": weights, "personalised": personalised}
+            results = {name: measure(schema, w, self.held_out) for name, w in models.items()}
+            comparison = {"format": FORMAT, "rows": len(self.held_out), **results}
+            (folder / "comparison.json").write_text(json.dumps(comparison, indent=2) + "\n")
+
+    def _check(self, weights: Weights) -> None:
+        if not self.prepared.schema.fits(weights):
+            raise FedqError("The aggregator sent weights of another shape than the job's model.")
+
+    @cached_property
+    def _fitter(self) -> Fitter:
+        seed = int.from_bytes(self.context.entropy(16))
+        return Fitter(self.train, self.prepared.schema.link, self.context.job.training, seed)

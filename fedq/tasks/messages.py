@@ -1,0 +1,54 @@
+"""What a built-in task's site and study tell each other, apart from probes."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from fedq.errors import Rejected
+from fedq.settings import Positive
+from fedq.tables import name_key
+from fedq.tasks.records import classifies
+from fedq.tasks.schema import Column, Schema
+from fedq.tasks.settings import ClassTask, Names, TableTask
+
+T = TypeVar("T")
+
+# What a column is summarised as. A feature is an amount unless it turns out to hold text.
+Role = Literal["feature", "category", "label"]
+
+
+class Description(msgspec.Struct, frozen=True):
+    """A site's `Profile.description`. It holds nothing that comes from the site's own rows."""
+
+    features: Names
+    # Federation-wide summaries that earlier jobs gave it.
+    known: tuple[Column, ...] = ()
+
+
+class Preparation(msgspec.Struct, frozen=True):
+    schema: Schema
+    # For DP-SGD. Any values are equally private, since the noise follows the clip.
+    clip: Annotated[float, Meta(ge=1e-4, le=1e15)] = 1.0
+    learning_rate: Positive = 1.0
+    # Whether the summaries came from this federation's sums, and so are worth keeping.
+    summed: bool = True
+
+
+def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:
+    """The columns that need a summary."""
+    categories = {name_key(name) for name in task.categories}
+    found: dict[str, Role] = {n: "category" if n in categories else "feature" for n in features}
+    if not classifies(task):
+        found[name_key(task.target)] = "feature"
+    elif isinstance(task, ClassTask) and task.labels is None:
+        found[name_key(task.target)] = "label"
+    return found
+
+
+def decode(payload: bytes, kind: type[T] | Any) -> T:
+    try:
+        decoded: T = msgspec.msgpack.decode(payload, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Rejected("malformed") from None
+    return decoded

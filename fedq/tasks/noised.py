@@ -1,0 +1,147 @@
+"""Reading column summaries out of noised histograms. All of it is post-processing.
+
+Each column is a generator that yields a probe and is sent the counts, or None if the budget
+has no further question; it returns its summary. One question carries every column's probe.
+"""
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedq.errors import FedqError
+from fedq.tasks.levels import BINARY_WORDS, COMMON_LEVELS, bucket, level_key, level_order
+from fedq.tasks.network import Floats
+from fedq.tasks.probes import EDGES, POWERS, Buckets, NoisedProbe, Spelling, Survey, Window
+from fedq.tasks.schema import Column
+from fedq.tasks.settings import MAX_LEVELS
+
+
+@dataclass(frozen=True)
+class Counts:
+    values: Floats
+    noise: float  # The standard deviation of each.
+
+
+Inquiry = Generator[NoisedProbe, Counts | None, Column]
+
+# Among thousands of empty bins some look full by chance, so odd magnitudes need more evidence.
+_DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
+_SPARE_LEVELS = 24
+
+
+def feature(name: str, weight: float, numeric: bool = False) -> Inquiry:
+    survey = yield Survey(name, weight)
+    if survey is None:
+        return Column(name, noised=True)
+    texts, zeros = survey.values[:2]
+    signed = survey.values[2:].reshape(2, -1)
+    evidence = signed - survey.noise * _DOUBT
+    if not numeric and texts > max(2.5 * survey.noise, evidence.max(), zeros):
+        return (yield from category(name, weight))
+    if evidence.max() < 2.5 * survey.noise:
+        return Column(name, noised=True)
+    low, high, rows = _find_window(signed, zeros, survey.noise, int(evidence.max(0).argmax()))
+    center, scale = (low + high) / 2, (high - low) / 4
+    size = int(np.clip(rows / (2 * survey.noise), 7, 512))
+    flag = (low, high) == (0, 1)
+    while counts := (yield Window(name, weight, low, high, size)):
+        step = (high - low) / (size - 1)
+        mean, deviation = _locate(counts)
+        center, scale = low + mean * step, deviation * step
+        if flag or deviation > 0.7 or step < abs(center) * 1e-12:
+            break
+        low, high = center - 1.5 * step, center + 1.5 * step
+    # A rare flag's own deviation would let its few ones use up the whole clipping norm.
+    return Column(name, center, max(scale, 0.25 * flag, 1e-305), noised=True)
+
+
+def _find_window(
+    signed: Floats, zeros: float, noise: float, peak: int
+) -> tuple[float, float, float]:
+    """The range of the bins that are clearly in use near the fullest, and their rows."""
+    near = np.arange(max(peak - 4, 0), min(peak + 5, len(EDGES)))
+    counts = signed[:, near]
+    bar = np.where(np.abs(near - peak) <= 1, 2.2, 3.2) * noise
+    used = counts > np.maximum(bar, 0.01 * counts.max())
+    ends = np.array([[1.0], [-1.0]]) * EDGES[near]
+    bounds = [*ends[used], *ends[used] / 4, *([0.0] if zeros > 2.5 * noise else [])]
+    rows = counts[used].sum() + max(zeros, 0)
+    low, high = float(min(bounds)), float(max(bounds))
+    return (0.0 if low > 0 and high == 1 else low), high, float(rows)
+
+
+def _locate(counts: Counts) -> tuple[float, float]:
+    """The mean and the deviation, in bins. Bins that may be only noise are left out."""
+    values, size = counts.values, len(counts.values)
+    clear = values > math.sqrt(2 * math.log(size) + 2) * counts.noise
+    beside = np.convolve(clear, [1, 1, 1], "same") > 0
+    mass = values.clip(0) * beside
+    if mass.sum() <= max(values.sum(), 0) / 2:
+        mass = values.clip(0) + counts.noise / 10
+    mean = np.average(np.arange(size), weights=mass)
+    variance = np.average((np.arange(size) - mean) ** 2, weights=mass)
+    return float(mean), math.sqrt(max(variance, 0.25))
+
+
+def category(name: str, weight: float) -> Inquiry:
+    """The fullest buckets. One that is really empty does no harm, so doubtful ones are kept."""
+    counts = yield Buckets(name, weight)
+    if counts is None:
+        return Column(name, levels=(), noised=True)
+    clear = int((counts.values > 4 * counts.noise).sum())
+    fullest = np.argsort(-counts.values)[: min(clear + _SPARE_LEVELS, MAX_LEVELS)]
+    return Column(name, levels=tuple(f"#{index}" for index in sorted(fullest)), noised=True)
+
+
+def labels(name: str, weight: float, binary: bool) -> Inquiry:
+    counts = yield Buckets(name, weight)
+    if counts is None:
+        raise _unknown_labels(name)
+    strength = counts.values / counts.noise
+    found: dict[int, str] = {}
+    candidates = [int(i) for i in np.argsort(-strength)[:MAX_LEVELS] if strength[i] > 3.5]
+    if binary:
+        candidates = [index for index in candidates if strength[index] > 4.5]
+    found |= {i: COMMON_LEVELS[i] for i in candidates if i < len(COMMON_LEVELS)}
+    words = tuple(i for i in candidates if not found.get(i, "").lstrip("-").isdigit())
+    if words and (spelled := (yield Spelling(name, 2 * weight, words))):
+        for index, digits in zip(words, spelled.values.reshape(len(words), -1, 16), strict=True):
+            found |= _spell(index, digits)
+    if any(strength[index] > 5 for index in candidates if index not in found):
+        raise _unknown_labels(name)
+    # The commonest spelling of each stands for it.
+    names = list(
+        {level_key(found[i], binary): found[i] for i in candidates[::-1] if i in found}.values()
+    )
+    if binary and len(names) < 2:
+        names = _complete_pair(names[0] if names else "1", strength)
+    if len(names) < 2:
+        raise _unknown_labels(name)
+    return Column(
+        name, levels=tuple(sorted(names, key=lambda t: level_order(t, binary))), noised=True
+    )
+
+
+def _spell(index: int, digits: Floats) -> dict[int, str]:
+    """The likeliest text, if its hash confirms it."""
+    data = bytes.fromhex("".join(f"{digit:x}" for digit in digits.argmax(axis=1)))
+    text = data.partition(b"\0")[0].decode(errors="replace")
+    return {index: text} if text and text.isprintable() and bucket(text) == index else {}
+
+
+def _complete_pair(label: str, strength: Floats) -> list[str]:
+    """A rare outcome's label can be lost in the noise, but the usual codings imply it."""
+    if label == "2" or (label == "1" and strength[bucket("2")] > max(strength[bucket("0")], 3.5)):
+        return ["1", "2"]
+    pairs = [pair for pair in BINARY_WORDS if level_key(label) in pair]
+    case = str.upper if label.isupper() else str.title if label.istitle() else str
+    return [case(word) for word in pairs[0]] if pairs else [label]
+
+
+def _unknown_labels(name: str) -> FedqError:
+    return FedqError(
+        f"The labels of `{name}` are too rare to be read through the privacy noise.",
+        'State them under [task], such as labels = ["benign", "malignant"].',
+    )

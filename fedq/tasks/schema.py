@@ -1,0 +1,162 @@
+"""How a table becomes a model's inputs. The schema is stored with the model."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from fedq.contract import Weights
+from fedq.errors import FedqError
+from fedq.tables import Table
+from fedq.tasks.levels import bucket, level_key
+from fedq.tasks.network import Examples, Floats, Link, tensor_shapes
+from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, Hidden
+
+FORMAT = 1
+METADATA_KEY = "fedq.schema"
+MAX_PARAMETERS = 50_000_000
+# Noised scaling is rough, so inputs are held within this many deviations of the centre.
+NOISED_REACH = 4.0
+_REACH = 1e9
+
+
+class Column(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An amount becomes (x − center) / scale, and a category one input for each level.
+
+    Missing cells and unknown levels become 0.
+    """
+
+    name: str
+    center: Annotated[float, Meta(ge=-1e305, le=1e305)] = 0.0
+    scale: Annotated[float, Meta(gt=0, le=1e305)] = 1.0
+    levels: Annotated[tuple[str, ...], Meta(max_length=MAX_LEVELS)] | None = None
+    # From noised sums. A feature's levels are then hash buckets, and their names stay unknown.
+    noised: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1 if self.levels is None else len(self.levels)
+
+    def encode(self, table: Table, out: Floats) -> None:
+        """Fill `out`, which starts as zeros."""
+        if self.levels is None:
+            reach = NOISED_REACH if self.noised else _REACH
+            out[:, 0] = self.standardise(self._numbers(table), reach)
+            return
+        texts, codes = table.distinct(self.name)
+        keys = [f"#{bucket(text)}" if self.noised else level_key(text) for text in texts]
+        found = _look_up(keys, [level_key(level) for level in self.levels])[codes]
+        out[found >= 0, found[found >= 0]] = 1
+
+    def standardise(self, numbers: Floats, reach: float = _REACH) -> Floats:
+        with np.errstate(over="ignore"):
+            scaled = np.clip((numbers - self.center) / self.scale, -reach, reach)
+        return np.where(np.isnan(scaled), 0.0, scaled)
+
+    def _numbers(self, table: Table) -> Floats:
+        cells = table.cells(self.name)
+        if self.noised and cells.is_text.any():
+            # Noise can hide a column's words, such as the rare `unknown` among yes and no.
+            texts, _ = table.distinct(self.name)
+            if not any(text.lstrip("+-<>=.")[:1].isdigit() for text in texts):
+                return cells.numbers
+        return table.numbers(self.name)
+
+
+def _look_up(keys: list[str], known: list[str]) -> NDArray[np.int64]:
+    """Each key's place, or -1. One more -1 follows, for the code of a missing cell."""
+    places = {key: place for place, key in enumerate(known)}
+    return np.array([*(places.get(key, -1) for key in keys), -1])
+
+
+class Schema(msgspec.Struct, frozen=True):
+    kind: str
+    # Its levels are the labels; a logistic model's second is the positive one.
+    target: Column
+    features: Annotated[tuple[Column, ...], Meta(max_length=MAX_FEATURES)]
+    hidden: Hidden = ()
+    format: int = FORMAT
+
+    @property
+    def link(self) -> Link:
+        if self.target.levels is None:
+            return "identity"
+        return "logistic" if self.kind == "logistic" else "softmax"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        outputs = self.target.width if self.link == "softmax" else 1
+        return (sum(column.width for column in self.features), *self.hidden, outputs)
+
+    @property
+    def active_inputs(self) -> int:
+        """How many inputs of one row can be other than zero."""
+        return len(self.features)
+
+    def metadata(self) -> dict[str, str]:
+        return {METADATA_KEY: msgspec.json.encode(self).decode()}
+
+    def check_size(self) -> None:
+        count = sum(math.prod(shape) for shape in tensor_shapes(self.sizes).values())
+        if count > MAX_PARAMETERS:
+            raise FedqError(
+                f"The model would have {count:,} weights; the limit is {MAX_PARAMETERS:,}.",
+                "Use fewer features or smaller hidden layers.",
+            )
+
+    def fits(self, weights: Weights) -> bool:
+        return {name: tensor.shape for name, tensor in weights.items()} == tensor_shapes(self.sizes)
+
+    def inputs(self, table: Table) -> Floats:
+        inputs = np.zeros((self.sizes[0], table.rows), np.float32).T
+        start = 0
+        for column in self.features:
+            column.encode(table, inputs[:, start : start + column.width])
+            start += column.width
+        return np.ascontiguousarray(inputs)
+
+    def examples(self, table: Table) -> tuple[Examples, NDArray[np.bool_]]:
+        """Every row, and which of them have a target that the model knows."""
+        target, inputs = self.target, self.inputs(table)
+        if target.levels is None:
+            numbers = table.numbers(target.name)
+            targets = target.standardise(numbers)[:, None]
+            return Examples(inputs, targets.astype(np.float32)), ~np.isnan(numbers)
+        binary = self.link == "logistic"
+        texts, codes = table.distinct(target.name)
+        keys, known = ([level_key(t, binary) for t in side] for side in (texts, target.levels))
+        found = _look_up(keys, known)[codes]
+        if binary and (strange := (found < 0) & (codes >= 0)).any():
+            raise FedqError(
+                f"{table.where(target.name, strange)}: the label is neither "
+                f"{' nor '.join(target.levels)}.",
+                "Use the same two labels at every site, and state them as task.labels.",
+            )
+        one_hot = found[:, None] == np.arange(int(binary), target.width)
+        return Examples(inputs, one_hot.astype(np.float32)), found >= 0
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_schema(metadata: Mapping[str, str], source: str = "The model") -> Schema:
+    if METADATA_KEY not in metadata:
+        raise FedqError(
+            f"{source} is not a built-in model, so fedq cannot apply it to a table.",
+            "Load its weights into your own model: fedq.load(DIR).weights.",
+        )
+    try:
+        check_format(msgspec.json.decode(metadata[METADATA_KEY], type=_Versioned).format, source)
+        return msgspec.json.decode(metadata[METADATA_KEY], type=Schema)
+    except msgspec.DecodeError:
+        raise FedqError(f"{source} has damaged metadata.", "Copy the file again.") from None
+
+
+def check_format(version: int, source: str) -> None:
+    if version > FORMAT:
+        raise FedqError(f"{source} was written by a newer fedq.", "Upgrade fedq.")

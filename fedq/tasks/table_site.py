@@ -1,0 +1,159 @@
+"""A site's half of `linear`, `logistic`, `softmax` and `mlp`."""
+
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+
+from fedq.contract import (
+    MAX_DESCRIPTION_BYTES,
+    Charge,
+    Contribution,
+    Profile,
+    SiteContext,
+    Statement,
+)
+from fedq.errors import FedqError, Rejected
+from fedq.privacy.noise import Noise
+from fedq.protocol.identity import digest
+from fedq.tasks import probes
+from fedq.tasks.budget import Budget
+from fedq.tasks.evaluation import EVALUATE, Exam
+from fedq.tasks.exact import Words
+from fedq.tasks.learner import TableLearner
+from fedq.tasks.messages import Description, Preparation, decode, roles
+from fedq.tasks.network import Examples, Floats
+from fedq.tasks.notes import Note
+from fedq.tasks.records import Records, table_task
+from fedq.tasks.schema import Column, Schema, check_format
+
+
+def participant(context: SiteContext) -> "TableSite":
+    return TableSite(context)
+
+
+class TableSite:
+    def __init__(self, context: SiteContext) -> None:
+        self._context = context
+        self._job = job = context.job
+        self._records = Records(job, context.data, context.columns)
+        self._roles = roles(table_task(job), self._records.features)
+        self._budget = Budget(job)
+        self._update = self._budget.update(self._records.samples)
+        self._split: tuple[Schema, tuple[Examples, Examples]] | None = None
+        self.plan = self._budget.plan(self._update)
+        self.profile = Profile(self._records.samples, self._describe())
+
+    def answer(self, name: str, payload: bytes) -> Contribution | Statement:
+        if name == probes.NOISED:
+            return self._noised_summaries(payload)
+        if name == probes.EXACT and not self._job.private:
+            return self._exact_summaries(payload)
+        if name == EVALUATE and self._job.evaluation.holdout:
+            return self._evaluate(decode(payload, Exam))
+        raise Rejected("unknown_question")
+
+    def learner(self, preparation: bytes) -> TableLearner:
+        try:
+            prepared: Preparation = decode(preparation, Preparation)
+        except Rejected:
+            raise FedqError(
+                "The aggregator's description of the model is malformed.",
+                "Check that both run the same version of fedq.",
+            ) from None
+        schema = prepared.schema
+        train, held_out = self._examples(schema)
+        kept = (*schema.features, schema.target) if prepared.summed else ()
+        notes = self._summaries().adding(
+            {self._slot(c.name): c for c in kept if c.name in self._roles}
+        )
+        return TableLearner(
+            self._context, prepared, train, held_out, self._records.samples, self._update, notes
+        )
+
+    def _summaries(self) -> Note[Column]:
+        """Kept apart, so that a job under DP never builds on an exact result."""
+        return Note(self._context.recall, "private" if self._job.private else "open", Column)
+
+    def _slot(self, name: str) -> str:
+        return f"{self._roles[name]}/{name}"
+
+    def _describe(self) -> bytes:
+        stored = self._summaries().entries
+        known = tuple(stored[slot] for slot in map(self._slot, self._roles) if slot in stored)
+        while True:
+            description = msgspec.msgpack.encode(Description(self._records.features, known))
+            if len(description) <= MAX_DESCRIPTION_BYTES:
+                return description
+            if not known:
+                raise FedqError(
+                    f"The features' names come to over {MAX_DESCRIPTION_BYTES >> 10} KiB.",
+                    "Shorten them, or choose fewer with task.features.",
+                )
+            known = known[: len(known) * 3 // 4]
+
+    def _check_columns(self, names: Iterable[str]) -> None:
+        asked = list(names)
+        if len(set(asked)) < len(asked) or not self._roles.keys() >= set(asked):
+            raise Rejected("other_columns")
+
+    def _noised_summaries(self, payload: bytes) -> Contribution:
+        asked: list[probes.NoisedProbe] = decode(payload, probes.NoisedProbes)
+        self._check_columns(probe.name for probe in asked)
+        if any(isinstance(p, probes.Spelling) and self._roles[p.name] != "label" for p in asked):
+            raise Rejected("other_columns")
+        counts = probes.histograms(asked, self._records.table, self._records.shares)
+        return self._noised(counts, 1.0, self._budget.preparation)
+
+    def _noised(self, values: Floats, sensitivity: float, charge: Charge) -> Contribution:
+        noised = Noise(self._context.entropy).perturb(values, charge.noise * sensitivity)
+        return Contribution(_fixed_point(noised), charge=charge)
+
+    def _exact_summaries(self, payload: bytes) -> Contribution:
+        """A column's figures go into one exact answer only.
+
+        The protocol gives that answer to one set of sites. Were they in a second answer, for
+        another set, the two sums would subtract to one site's figures.
+        """
+        asked: list[probes.ExactProbe] = decode(payload, probes.ExactProbes)
+        self._check_columns(probe.name for probe in asked)
+        table, told = self._records.table, []
+        for probe in asked:
+            if isinstance(probe, probes.Levels):
+                try:
+                    self._records.check_levels(probe.name)
+                except FedqError:
+                    raise Rejected("not_a_category") from None
+            if isinstance(probe, probes.Levels) or self._records.holds_amounts(probe.name):
+                told.append(probe.name)
+        values = np.concatenate([probe.count(table) for probe in asked])
+        mark = digest("exact summaries", values.tobytes())
+        released = Note(self._context.recall, "released", bytes)
+        if any(released.entries.get(name, mark) != mark for name in told):
+            raise Rejected("already_released")
+        return Contribution(values, notes=released.adding(dict.fromkeys(told, mark)))
+
+    def _evaluate(self, exam: Exam) -> Contribution:
+        try:
+            _, held_out = self._examples(exam.schema)
+        except FedqError:
+            raise Rejected("other_columns") from None
+        totals = exam.tally(held_out)
+        if exam.team is None:
+            return self._noised(totals, exam.sensitivity, self._budget.evaluation)
+        team, target = frozenset(exam.team), self._records.target
+        teams = Note(self._context.recall, "teams", frozenset[str])
+        if self._job.private or teams.entries.get(target, team) != team:
+            raise Rejected("already_released")
+        return Contribution(_fixed_point(totals), members=team, notes=teams.adding({target: team}))
+
+    def _examples(self, schema: Schema) -> tuple[Examples, Examples]:
+        if self._split is None or self._split[0] != schema:
+            check_format(schema.format, "The job's model")
+            self._records.check_schema(schema)
+            self._split = schema, self._records.split(schema)
+        return self._split[1]
+
+
+def _fixed_point(values: Floats) -> Words:
+    return np.rint(values * probes.FIXED_POINT).astype(np.int64)

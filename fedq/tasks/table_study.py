@@ -1,0 +1,119 @@
+"""The aggregator's half of `linear`, `logistic`, `softmax` and `mlp`."""
+
+from collections import Counter
+from collections.abc import Generator, Mapping
+
+import msgspec
+
+from fedq.contract import Outcome, Profile, Question, Start, Study, StudyContext, Weights
+from fedq.errors import FedqError, Rejected
+from fedq.job import Job
+from fedq.tables import name_key
+from fedq.tasks.budget import Budget
+from fedq.tasks.evaluation import Evaluator
+from fedq.tasks.levels import level_key, spelling
+from fedq.tasks.messages import Description, Preparation, decode, roles
+from fedq.tasks.model import parse_model
+from fedq.tasks.network import initial_weights
+from fedq.tasks.preparation import Preparer
+from fedq.tasks.records import classifies, describes, difference, hidden_layers, table_task
+from fedq.tasks.schema import Column, Schema
+
+
+def study(context: StudyContext) -> Study:
+    job = context.job
+    agreed = _majority(job, context.profiles)
+    features = next(iter(agreed.values())).features
+    if context.earlier_model is None:
+        sites = None if len(agreed) == len(context.profiles) else tuple(agreed)
+        schema = yield from _prepare(Preparer(job, sites), agreed, features)
+        weights = initial_weights(schema.sizes)
+    else:
+        schema, weights = _resume(job, context.earlier_model, features)
+    samples = [context.profiles[site].samples for site in agreed]
+    clip, learning_rate = Budget(job).clip_and_learning_rate(schema, samples)
+    preparation = Preparation(schema, clip, learning_rate, summed=context.earlier_model is None)
+    return Start(
+        weights,
+        msgspec.msgpack.encode(preparation),
+        metadata=schema.metadata(),
+        evaluator=Evaluator(job, schema, tuple(agreed)) if job.evaluation.holdout else None,
+    )
+
+
+def _majority(job: Job, profiles: Mapping[str, Profile]) -> dict[str, Description]:
+    """The sites that have the commonest set of columns."""
+    described = {site: _description(profiles[site]) for site in sorted(profiles)}
+    (usual, count), *others = Counter(d.features for d in described.values()).most_common()
+    if count < job.groups.min_size or (others and others[0][1] == count):
+        odd = [
+            f"{site} {difference(description.features, usual)}"
+            for site, description in described.items()
+            if description.features != usual
+        ]
+        like = ", ".join(site for site in described if described[site].features == usual)
+        raise FedqError(
+            f"The sites' columns differ. Compared with {like}: {'; '.join(odd)}.",
+            "Give them the same columns, or name the shared ones in task.features.",
+        )
+    return {site: d for site, d in described.items() if d.features == usual}
+
+
+def _description(profile: Profile) -> Description:
+    try:
+        return decode(profile.description, Description)
+    except Rejected:
+        return Description(())
+
+
+def _prepare(
+    preparer: Preparer, agreed: Mapping[str, Description], features: tuple[str, ...]
+) -> Generator[Question, Outcome, Schema]:
+    job = preparer.job
+    task = table_task(job)
+    offers = Counter(column for description in agreed.values() for column in set(description.known))
+    columns = {column.name: column for column, count in offers.items() if count > len(agreed) / 2}
+    wanted = {name: role for name, role in roles(task, features).items() if name not in columns}
+    columns |= yield from preparer.summarise(wanted)
+    target = _target(job, columns)
+    schema = Schema(
+        job.kind, target, tuple(columns[name] for name in features), hidden_layers(task)
+    )
+    schema.check_size()
+    return schema
+
+
+def _target(job: Job, columns: Mapping[str, Column]) -> Column:
+    task = table_task(job)
+    name, stated = name_key(task.target), getattr(task, "labels", None)
+    if not classifies(task):
+        return columns[name]
+    binary = job.kind == "logistic"
+    labels = tuple(spelling(str(x)) for x in stated) if stated else columns[name].levels or ()
+    distinct = len({level_key(label, binary) for label in labels})
+    if distinct < max(len(labels), 2) or (binary and distinct > 2):
+        raise FedqError(
+            f"A {job.kind} model needs {'two' if binary else 'at least two'} different labels, "
+            f"but `{name}` has these: {', '.join(labels)}.",
+            "Check task.target and task.labels, and that every site codes the labels alike.",
+        )
+    return Column(name, levels=labels) if stated else columns[name]
+
+
+def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema, Weights]:
+    """An earlier model's weights make sense only under its own scaling and levels."""
+    model = parse_model(earlier, "The earlier model")
+    schema, task = model.schema, table_task(job)
+    if not describes(task, schema):
+        raise FedqError(
+            f"The earlier model is a {schema.kind} model of `{schema.target.name}`"
+            + (f" with hidden = {list(schema.hidden)}" if schema.hidden else "")
+            + ", and this job asks for another.",
+            "Give the job the same [task], or start afresh.",
+        )
+    if odd := difference([column.name for column in schema.features], features):
+        raise FedqError(
+            f"Compared with the sites' columns, the earlier model {odd}.",
+            "Name its columns in task.features, or start afresh.",
+        )
+    return schema, model.weights
