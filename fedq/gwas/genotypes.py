@@ -23,7 +23,7 @@ from fedq.gwas.genotypes_blocks import Block, Rows
 from fedq.gwas.genotypes_plink import open_bed, open_pgen, read_people, read_variants
 
 # Genotypes in a block: few enough that its decoded values stay in the processor's cache.
-BLOCK_GENOTYPES = 1 << 17
+BLOCK_GENOTYPES = 1 << 18
 MIN_BLOCK_VARIANTS = 8
 SUFFIXES = (".bed", ".pgen", ".vcf", ".vcf.gz", ".vcf.bgz", ".bcf")
 

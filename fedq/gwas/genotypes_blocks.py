@@ -25,6 +25,8 @@ class Tally(NamedTuple):
     # People with 0, 1 and 2 copies, as a variants x 3 array. Dosages count as the nearest.
     calls: Rows
     copies: Floats
+    # Imputation quality: the dosages' variance over that of true genotypes. 1 for hard calls.
+    info: Floats
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,10 @@ class Calls:
         values: Floats = COPIES[_CODES_OF_BYTE].take(self.packed, axis=0)
         return values.reshape(len(self), -1)[:, : self.people]
 
-    def centred(self, means: Floats) -> Floats:
-        """Copies minus each variant's mean, and 0 where the call is missing."""
+    def centred(self, means: Floats, factors: Floats) -> Floats:
+        """Copies minus each variant's mean, times its factor; and 0 where the call is missing."""
         # One look-up, in a table for each variant, both decodes and imputes.
-        by_code = COPIES - means[:, None]
+        by_code = (COPIES - means[:, None]) * factors[:, None]
         by_code[:, 1] = 0
         tables = (by_code @ _SPREAD).reshape(-1, 4)
         places = self.packed + np.arange(0, len(tables), 256)[:, None]
@@ -65,7 +67,7 @@ class Calls:
             for part in (low, high, low & high)
         )
         one, two = highs - none, np.count_nonzero(chosen) - lows - highs + none
-        return Tally(np.column_stack([none, one, two]), one + 2.0 * two)
+        return Tally(np.column_stack([none, one, two]), one + 2.0 * two, np.ones(len(self)))
 
 
 @dataclass(frozen=True)
@@ -80,16 +82,21 @@ class Dosages:
     def dosages(self) -> Floats:
         return self.values
 
-    def centred(self, means: Floats) -> Floats:
+    def centred(self, means: Floats, factors: Floats) -> Floats:
         centred = self.values - means[:, None]
+        centred *= factors[:, None]
         centred[np.isnan(centred)] = 0
         return centred
 
     def tally(self, chosen: NDArray[np.bool_]) -> Tally:
         values = self.values if chosen.all() else self.values[:, chosen]
         nearest = np.rint(values)
-        calls = [np.count_nonzero(nearest == copies, axis=1) for copies in range(3)]
-        return Tally(np.column_stack(calls), np.nansum(values, axis=1))
+        calls = np.column_stack([np.count_nonzero(nearest == each, axis=1) for each in range(3)])
+        known, called = np.fmax(values, 0), calls.sum(axis=1).clip(1)
+        mean = (copies := known.sum(axis=1)) / called
+        info = (np.vecdot(known, known) / called - mean**2) / (mean * (1 - mean / 2)).clip(1e-12)
+        imputed = (known > nearest).any(axis=1) | (known < nearest).any(axis=1)
+        return Tally(calls, copies, np.where(imputed, info, 1))
 
 
 Block = Calls | Dosages

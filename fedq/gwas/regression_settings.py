@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fedq.errors import FedqError
-from fedq.settings import Settings
+from fedq.gwas.filters import SharedSettings
 
 MAX_COVARIATES = 100
 
@@ -13,7 +13,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Columns = Annotated[tuple[str, ...], Meta(max_length=MAX_COVARIATES)]
 
 
-class GwasTask(Settings, frozen=True, tag_field="kind", tag="gwas"):
+class GwasTask(SharedSettings, frozen=True, tag_field="kind", tag="gwas"):
     trait: str
     model: Literal["linear", "logistic"] = "linear"
     method: Literal["pooled", "meta"] = "pooled"
@@ -29,10 +29,9 @@ class GwasTask(Settings, frozen=True, tag_field="kind", tag="gwas"):
     pc_variants: Annotated[int, Meta(ge=100, le=200_000)] = 20_000
 
     # Filters, which each site applies to its own people.
-    min_carriers: Annotated[int, Meta(ge=3, le=10**9)] = 5
-    min_maf: Annotated[float, Meta(ge=0, lt=0.5)] = 0.0
     max_missing: Annotated[float, Meta(ge=0, le=0.5)] = 0.1
     min_hwe_p: Share = 0.0
+    min_info: Share = 0.0
 
     # How the files are coded.
     case: str | float | None = None
@@ -54,6 +53,11 @@ class GwasTask(Settings, frozen=True, tag_field="kind", tag="gwas"):
             raise FedqError(
                 f"task.categorical: `{stray[0]}` is not a covariate.",
                 "Add it to covariates or site_covariates.",
+            )
+        if self.method == "pooled" and (self.random_effects or self.genomic_control != "off"):
+            raise FedqError(
+                "task.random_effects and task.genomic_control belong to meta-analysis.",
+                'Set method = "meta", or remove them.',
             )
         if self.case is not None and self.model != "logistic":
             raise FedqError(

@@ -90,7 +90,7 @@ def test_packed_calls_and_dosages_agree(data, people):
     chosen, means = data.draw(arrays(bool, people)), np.array([0.1, 1, 1.7])
     calls, plain = Calls(pack(copies), people), Dosages(np.where(copies == 3, NAN, copies))
     np.testing.assert_array_equal(calls.dosages(), plain.dosages())
-    np.testing.assert_array_equal(calls.centred(means), plain.centred(means))
+    np.testing.assert_array_equal(calls.centred(means, -means), plain.centred(means, -means))
     for ours, theirs in zip(calls.tally(chosen), plain.tally(chosen), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

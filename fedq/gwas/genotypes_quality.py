@@ -1,0 +1,133 @@
+"""One pass that counts each variant's calls among a site's people, and the filters on them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from statistics import NormalDist
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fedq.gwas.genotypes import Genotypes
+from fedq.gwas.genotypes_progress import Progress
+from fedq.gwas.regression_settings import GwasTask
+from fedq.gwas.results import as_text
+from fedq.gwas.samples import Cohort
+from fedq.gwas.variants import ALLELE_BITS, POSITION_BITS, Fault, Floats, Mask, Variants, identify
+
+X_CHROMOSOME = 23
+_BATCH_VARIANTS = 1 << 16
+
+
+class Flaw(IntEnum):
+    """Faults that only genotypes have, numbered clear of the others."""
+
+    MANY_MISSING = 100
+    HARDY_WEINBERG = 101
+
+
+_REASONS = {each.value: each.name.lower() for each in (*Fault, *Flaw)}
+
+
+@dataclass(frozen=True)
+class Quality:
+    """An entry for each row of the genotype file."""
+
+    # Copies of the effect allele in a person with a call.
+    means: Floats
+    called: NDArray[np.int32]
+    faults: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Usable:
+    variants: Variants
+    # An entry for each row of the genotype file: whether a man has one copy of it.
+    haploid: Mask
+    filtered: dict[str, int]
+
+
+def measure(genotypes: Genotypes, cohort: Cohort, task: GwasTask) -> Quality:
+    count, progress = genotypes.count, Progress("counting calls", genotypes.count)
+    quality = Quality(np.empty(count), np.empty(count, np.int32), np.empty(count, np.uint8))
+    # A true association can put cases out of equilibrium.
+    healthy = cohort.chosen.copy()
+    healthy[cohort.chosen] = (cohort.trait == 0) | (task.model == "linear")
+    for start in range(0, count, _BATCH_VARIANTS):
+        rows = np.arange(start, min(start + _BATCH_VARIANTS, count))
+        tallies, controls = [], []
+        for block in genotypes.blocks(rows, scale=4):
+            tallies.append(block.tally(cohort.chosen))
+            if task.min_hwe_p:
+                controls.append(block.tally(healthy).calls)
+            progress.advance(len(block))
+        calls, copies, info = map(np.concatenate, zip(*tallies, strict=True))
+        quality.called[rows] = called = calls.sum(axis=1)
+        quality.means[rows] = means = copies / called.clip(1)
+        tests = {
+            Flaw.MANY_MISSING: cohort.size - called > task.max_missing * cohort.size + 1e-9,
+            # Where all but one are heterozygous, that one stands out as a lone carrier does.
+            Fault.FEW_CARRIERS: called - calls.max(axis=1) < task.min_carriers,
+            Fault.LOW_MAF: np.minimum(means, 2 - means) / 2 < task.min_maf - 1e-12,
+            Fault.LOW_INFO: info < task.min_info - 1e-9,
+        }
+        if controls:
+            tests[Flaw.HARDY_WEINBERG] = _unbalanced(np.concatenate(controls), task.min_hwe_p)
+        quality.faults[rows] = np.select(list(tests.values()), list(map(int, tests)))
+    return quality
+
+
+def variant_table(genotypes: Genotypes) -> pl.DataFrame:
+    """In the columns of `identify`."""
+    names = {"rsid": "name", "effect_allele": "effect", "other_allele": "other"}
+    return genotypes.variants().rename(names).with_columns(pl.col("position").replace(0, None))
+
+
+def usable(table: pl.DataFrame, quality: Quality, by_name: bool, report: Path | None) -> Usable:
+    """Lists the other rows in `report`."""
+    by_name |= table["position"].null_count() == table.height
+    out_of_balance = quality.faults == Flaw.HARDY_WEINBERG
+    variants, faults = identify(table, by_name, quality.faults * ~out_of_balance)
+    places = variants.places if by_name else variants.keys >> ALLELE_BITS
+    chromosome = (places >> POSITION_BITS).astype(np.uint8)
+    # Only autosomes are expected to be in equilibrium.
+    if (failed := out_of_balance[variants.rows] & (chromosome < X_CHROMOSOME)).any():
+        faults[variants.rows[failed]] = Flaw.HARDY_WEINBERG
+        variants, chromosome = variants.select(~failed), chromosome[~failed]
+    haploid = np.zeros(table.height, bool)
+    if (on_x := variants.rows[chromosome == X_CHROMOSOME]).size:
+        spelt = table["chromosome"].gather(on_x).cast(pl.String)
+        haploid[on_x] = ~spelt.str.contains("(?i)XY|PAR|25").to_numpy()
+    rows = np.flatnonzero(faults)
+    reasons = pl.Series(faults[rows]).replace_strict(_REASONS, return_dtype=pl.Categorical)
+    if report is not None:
+        listed = table[rows].select("chromosome", "position", "name")
+        listed = listed.with_columns(as_text(listed[:, at].cast(pl.String)) for at in (0, 2))
+        listed.with_columns(reason=reasons).write_csv(report, separator="\t", null_value="NA")
+    counts = np.bincount(faults[rows])
+    filtered = {_REASONS[at]: int(counts[at]) for at in np.flatnonzero(counts).tolist()}
+    return Usable(variants, haploid, filtered)
+
+
+def _unbalanced(calls: NDArray[np.int64], least_p: float) -> Mask:
+    """Wigginton's exact test, on those variants whose χ² comes anywhere near."""
+    none, one, two = calls.T.astype(np.float64)
+    spread = ((2 * none + one) * (2 * two + one)).clip(1)
+    chi2 = calls.sum(axis=1) * ((4 * none * two - one**2) / spread) ** 2
+    near = np.flatnonzero(chi2 >= NormalDist().inv_cdf(least_p / 2) ** 2 / 2 - 2)
+    log_factorials = np.log(np.arange(calls.sum(axis=1).max() + 1).clip(1)).cumsum()
+
+    @cache
+    def exact(rare: int, heterozygous: int, common: int) -> float:
+        copies, people = 2 * rare + heterozygous, rare + heterozygous + common
+        ones = np.arange(copies % 2, copies + 1, 2)
+        twos = (copies - ones) // 2
+        logs = ones * np.log(2) - log_factorials[[ones, twos, people - ones - twos]].sum(axis=0)
+        chances = np.exp(logs - logs.max())
+        return float(chances[logs <= logs[heterozygous // 2] + 1e-7].sum() / chances.sum())
+
+    failed = np.zeros(len(calls), bool)
+    failed[near] = [exact(min(a, c), b, max(a, c)) < least_p for a, b, c in calls[near].tolist()]
+    return failed

@@ -1,0 +1,103 @@
+"""A site's data for one job. Costly results are kept in the job's folder, to resume from."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+import safetensors.numpy
+from blake3 import blake3
+from numpy.typing import NDArray
+
+from fedq.errors import FedqError
+from fedq.gwas.genotypes import Genotypes
+from fedq.gwas.genotypes_quality import Quality, Usable, measure, usable, variant_table
+from fedq.gwas.regression_algebra import stack
+from fedq.gwas.regression_analysis import Estimates, analyse
+from fedq.gwas.regression_model import Model, Panel
+from fedq.gwas.regression_settings import GwasTask
+from fedq.gwas.samples import Cohort
+from fedq.gwas.variants import Floats, Mask, Rows
+
+FORMAT = 1
+Arrays = dict[str, NDArray[Any]]
+
+
+class SiteData:
+    def __init__(self, genotypes: Genotypes, cohort: Cohort, task: GwasTask, folder: Path) -> None:
+        self.genotypes, self.cohort, self._task, self._folder = genotypes, cohort, task, folder
+        state, hashed = genotypes.path.stat(), blake3(f"{FORMAT} {task!r}".encode())
+        for values in (cohort.chosen, cohort.trait, *cohort.terms.values()):
+            hashed.update(values.tobytes())
+        self.fingerprint = hashed.update(str(state.st_size).encode()).digest()
+        self._stamp = self.fingerprint + str(state.st_mtime_ns).encode()
+
+    @cached_property
+    def quality(self) -> Quality:
+        count = lambda: vars(measure(self.genotypes, self.cohort, self._task))  # noqa: E731
+        return Quality(**self.cached("quality", b"", count))
+
+    def usable(self, by_name: bool) -> Usable:
+        report, by_name = self._folder / "filtered.tsv", by_name or self._task.match == "rsid"
+        found = usable(variant_table(self.genotypes), self.quality, by_name, report)
+        if not len(found.variants):
+            counts = ", ".join(f"{count:,} {why}" for why, count in found.filtered.items())
+            raise FedqError(
+                f"{self.genotypes.path} has no usable variant ({counts}).",
+                "`fedq gwas check` shows how the data is read.",
+            )
+        return found
+
+    def panel(self, haploid: Mask, rows: Rows, flipped: Mask) -> Panel:
+        return Panel(self.genotypes, self.cohort, self.quality, haploid, rows, flipped)
+
+    def model(self, panel: Panel, shared: tuple[str, ...], pcs: Floats) -> Model:
+        terms, size = self.cohort.terms, self.cohort.size
+        own = stack((values for name, values in terms.items() if name not in shared), size)
+        common = stack((terms[name] for name in shared), size)
+        if self._task.method == "pooled":
+            common = np.hstack([common, pcs])
+        else:
+            own = np.hstack([own, pcs])
+        return Model(panel, own, common, self._task.model == "logistic")
+
+    def local_results(self, found: Usable, pcs: Floats) -> pl.DataFrame:
+        """This site's own GWAS, in the columns that a meta-analysis takes."""
+        rows = np.sort(found.variants.rows)
+        panel = self.panel(found.haploid, rows, np.zeros(rows.size, bool))
+
+        def test() -> Arrays:
+            estimates = _alone(self._task, self.model(panel, (), pcs), rows.size)
+            return {"beta": estimates.beta, "standard_error": estimates.error}
+
+        return variant_table(self.genotypes)[rows].with_columns(
+            **self.cached("results", rows.tobytes() + pcs.tobytes(), test),
+            frequency=self.quality.means[rows] / 2,
+            n=self.quality.called[rows],
+            line=rows + 1,
+        )
+
+    def cached(self, name: str, inputs: bytes, compute: Callable[[], Arrays]) -> Arrays:
+        path = self._folder / f"{name}-{blake3(self._stamp + inputs).hexdigest(8)}.safetensors"
+        if path.exists():
+            return safetensors.numpy.load_file(path)
+        arrays, draft = compute(), path.with_suffix(".part")
+        safetensors.numpy.save_file(arrays, draft)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+        return arrays
+
+
+def _alone(task: GwasTask, model: Model, slots: int) -> Estimates:
+    analysis = analyse(task, slots, 0)
+    try:
+        asked = next(analysis)
+        while True:
+            asked = analysis.send(model.answer(*asked))
+    except StopIteration as stop:
+        estimates: Estimates = stop.value
+        return estimates
