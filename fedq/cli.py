@@ -27,6 +27,9 @@ def _options(
 
     Example: fedq demo
     """
+    from fedq.logs import configure_logs
+
+    configure_logs()
 
 
 def build_app() -> typer.Typer:

@@ -19,3 +19,7 @@ def echo(federation: str, party: str) -> str:
 
 def party_of(topic: str) -> str:
     return topic.rpartition("/")[2]
+
+
+def is_uplink(topic: str) -> bool:
+    return topic.split("/")[2] == "up"

@@ -47,3 +47,9 @@ def append_lines(folder: Path, logs: Iterable[str], commit: Commit) -> None:
         if lines := [line for name, line in commit.lines if name == log]:
             with (folder / f"{log}.jsonl").open("ab") as file:
                 file.write(b"".join(lines))
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """Its whole lines: the last may be in the middle of being written."""
+    with path.open("rb") as file:
+        return [msgspec.json.decode(line) for line in file if line.endswith(b"\n")]

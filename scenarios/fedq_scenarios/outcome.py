@@ -1,0 +1,99 @@
+"""How a scenario turned out, simulated or live, and whether that is what it expected."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from fedq.errors import FedqError
+from fedq.runtime.exports import read_log, rewrite_log, write_json
+from fedq_scenarios.scenario import Expect, Scenario
+from fedq_scenarios.schedule import Step
+
+RECORD_VERSION = 1
+RECORD, SCENARIO = "run.json", "scenario.toml"
+
+
+class Record(msgspec.Struct):
+    mode: Literal["simulated", "live"]
+    format: int = RECORD_VERSION
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    summary: dict[str, Any]
+    # On all the sites' data; None for a GWAS or your own trainer.
+    loss: float | None
+    # A line for each expectation that was not met, and for each party that failed.
+    unmet: list[str]
+
+
+def prepare_folder(out: Path, scenario: Scenario, mode: Literal["simulated", "live"]) -> None:
+    """A scenario replaces its own earlier results, and nothing else."""
+    if (out / RECORD).exists():
+        for name in "data", "sites":
+            shutil.rmtree(out / name, ignore_errors=True)
+        for name in "model.safetensors", "results.tsv", "summary.json", "losses.jsonl":
+            (out / name).unlink(missing_ok=True)
+    elif out.exists() and any(out.iterdir()):
+        raise FedqError(
+            f"{out} holds files that are not a scenario's results.", "Give a new --out."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / RECORD, Record(mode))
+    (out / SCENARIO).write_text(scenario.to_toml(), encoding="utf-8")
+
+
+def read_record(folder: Path) -> Record:
+    try:
+        record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        raise FedqError(
+            f"{folder} holds no recorded run.", "Give the --out folder of `fedq scenario run`."
+        ) from None
+    if record.format > RECORD_VERSION:
+        raise FedqError(f"{folder} was recorded by a newer fedq.", "Upgrade fedq.")
+    return record
+
+
+def write_log(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    rewrite_log(path, (msgspec.json.encode(line) + b"\n" for line in lines))
+
+
+def conclude(
+    out: Path, expect: Expect, incidents: list[Step], loss: float | None, errors: Mapping[str, str]
+) -> Outcome:
+    """Once the aggregator's results are in `out`."""
+    lines = ({"time_s": round(i.at_s, 4), "do": i.do, "who": i.who} for i in incidents)
+    write_log(out / "incidents.jsonl", lines)
+    summary = msgspec.json.decode((out / "summary.json").read_bytes())
+    ledger, timeline = (read_log(out / f"{name}.jsonl") for name in ("ledger", "timeline"))
+    times = [line["time_s"] for line in ledger]
+    found = {
+        "finished": summary["state"] == "done",
+        "min_versions": summary["version"],
+        "min_updates_each": min(summary["updates"].values()),
+        "max_loss": loss,
+        "max_gap_s": max((b - a for a, b in pairwise(times)), default=None),
+        "min_staleness": max((max(line["staleness"]) for line in ledger), default=0),
+        "min_expired": sum(line["event"] == "expired" for line in timeline),
+        "min_crashes": sum(i.do in ("kill", "restart", "crash", "wipe") for i in incidents),
+    }
+    unmet = [f"{party} failed: {cause}" for party, cause in errors.items()]
+    for name, wanted in msgspec.structs.asdict(expect).items():
+        if wanted is not None and not _meets(name, wanted, found[name]):
+            unmet.append(
+                f"expected {name} = {wanted}, but found {found[name]}".replace("None", "none")
+            )
+    return Outcome(out, summary, loss, unmet)
+
+
+def _meets(name: str, wanted: float, found: float | None) -> bool:
+    if found is None or name == "finished":
+        return found == wanted
+    return found >= wanted if name.startswith("min_") else found <= wanted

@@ -1,0 +1,1 @@
+"""The real site and aggregator logic, driven in virtual time over a modelled network."""
