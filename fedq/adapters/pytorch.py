@@ -71,7 +71,7 @@ class TorchTrainer:
     def join(self, terms: Terms) -> None:
         self._entropy = terms.entropy
         if self._proximal is None:
-            self._proximal = getattr(terms.job.training, "proximal", 0.0)
+            self._proximal = terms.job.training.proximal
         if terms.job.private:
             from fedq.adapters.pytorch_private import PrivateGradients  # Opacus is slow to import.
 

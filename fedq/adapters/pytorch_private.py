@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import structlog
 import torch
 from torch import nn
 
@@ -45,12 +46,15 @@ class PrivateGradients:
         """One update's noised gradients; each is taken at the parameters as they then are."""
         buffers = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
         self._refuse_mixing()
+        self._overflowed = False
         hooked = GradSampleModule(self._module, loss_reduction="sum", strict=False)
         try:
             for _ in range(self._charge.steps):
                 yield self._gradients(hooked)
         finally:
             hooked.to_standard_module()
+        if self._overflowed:
+            structlog.get_logger().warning("records with NaN or infinite gradients were left out")
         for name, buffer in self._module.named_buffers():
             if name not in buffers or not torch.equal(buffer, buffers[name]):
                 raise FedqError(
@@ -67,6 +71,10 @@ class PrivateGradients:
         for start in range(0, len(sample), part):
             each = self._per_record(hooked, sample[start : start + part])
             norms = torch.stack([rows.norm(dim=1) for rows in each]).norm(dim=0)
+            # A crafted model can overflow on one record alone, and failing would give it away.
+            if not (finite := norms.isfinite()).all():
+                self._overflowed = True
+                each, norms = [rows[finite] for rows in each], norms[finite]
             scale = clip / norms.clamp(min=clip)
             total += torch.cat([scale.to(rows) @ rows for rows in each]).cpu()
         noised = noise.perturb(total.numpy(), self._charge.noise * clip)

@@ -51,6 +51,8 @@ class SklearnTrainer:
         }
 
     def join(self, terms: Terms) -> None:
+        if terms.job.training.proximal:
+            raise FedqError("scikit-learn has no proximal term.", "Remove training.proximal.")
         if self.estimator.random_state is None:
             self.estimator.random_state = np.random.RandomState(int.from_bytes(terms.entropy(4)))
 

@@ -38,6 +38,11 @@ class TrainerSite:
             samples = _checked_samples(self._trainer)
             if hasattr(self._trainer, "join"):
                 self._trainer.join(Terms(context.job, context.entropy))
+            elif context.job.training.proximal:
+                raise FedqError(
+                    "The job sets training.proximal, which this trainer would ignore.",
+                    "Remove it, or read `terms.job.training.proximal` in a method `join(terms)`.",
+                )
             self.charge = _declared(self._trainer) if context.job.private else None
         self.plan = self._plan(self.charge) if self.charge else ()
         with self._guard("The trainer's initial()"):

@@ -25,6 +25,9 @@ from fedq.contract import (
     Weights,
 )
 from fedq.errors import FedqError
+from fedq.job import Job
+
+_BUILT_IN_ONLY = ("steps", "batch_size", "learning_rate", "converge", "l1", "l2")
 
 
 def load_trainer(reference: str) -> Callable[[Path], Trainer]:
@@ -57,16 +60,29 @@ def load_trainer(reference: str) -> Callable[[Path], Trainer]:
 
 
 def participant(context: SiteContext) -> Participant:
+    _refuse_unused_settings(context.job)
     return TrainerSite(context)
 
 
 def study(context: StudyContext) -> Study:
+    _refuse_unused_settings(context.job)
     layout, sites = _majority(context)
     if context.earlier_model is None:
         weights = yield from _fetch_initial(layout, sites)
     else:
         weights = _read_model(context.earlier_model, layout, "The earlier model")
     return Start(weights, pack(layout), statistics_of(layout))
+
+
+def _refuse_unused_settings(job: Job) -> None:
+    unused = [f"training.{name}" for name in _BUILT_IN_ONLY if getattr(job.training, name)]
+    if job.evaluation.holdout:
+        unused.append("evaluation.holdout")
+    if unused:
+        raise FedqError(
+            f"A `custom` job's trainer would ignore {', '.join(unused)}.",
+            "Remove that from the job, and set it in the trainer.",
+        )
 
 
 def _majority(context: StudyContext) -> tuple[Layout, list[str]]:
@@ -93,10 +109,8 @@ def _majority(context: StudyContext) -> tuple[Layout, list[str]]:
 
 
 def _fetch_initial(layout: Layout, sites: list[str]) -> Generator[Question, Outcome, Weights]:
-    """From one site, since models are large; only if it fails, from whichever site answers."""
-    for asked, enough in ((sites[:1], 0), (sites[1:], 0), (sites, 1)):
-        if not asked:
-            continue
+    """From one site, since models are large; if two fail, from whichever site answers."""
+    for asked, enough in (*(([site], 0) for site in sites[:2]), (sites, 1)):
         outcome = yield Question(INITIAL, sites=tuple(asked), enough=enough, summed=False)
         bodies = outcome.by_site if isinstance(outcome, Statements) else {}
         for site in sorted(bodies):

@@ -23,9 +23,13 @@ def digits(examples, library, tmp_path_factory):
 
 @pytest.fixture
 def job():
-    def build(epsilon=None, updates=10):
+    def build(epsilon=None, **training):
         privacy = {"epsilon": epsilon} if epsilon else {"dp": False}
-        tables = {"privacy": privacy, "groups": {"mode": "open"}, "training": {"updates": updates}}
+        tables = {
+            "privacy": privacy,
+            "groups": {"mode": "open"},
+            "training": {"updates": 10} | training,
+        }
         return parse_job({"task": {"kind": "custom"}, **tables})
 
     return build

@@ -105,6 +105,8 @@ def test_fedprox_pulls_towards_the_global_model(nn, site, trainer):
         step(site, trainer(copy.deepcopy(module), batch_size=64, **options))["weight"]
         for options in ({}, {"epochs": 2}, {"epochs": 2, "proximal": 3})
     )
+    by_job = step(site, trainer(module, batch_size=64, epochs=2), proximal=3)["weight"]
+    np.testing.assert_allclose(by_job, held, atol=1e-6)
     np.testing.assert_allclose(held, free - 0.1 * 3 * first, atol=1e-6)
 
 
@@ -135,6 +137,13 @@ def test_dp_bounds_one_record_even_under_a_loss_that_couples_them(
         built = trainer(copy.deepcopy(module), data, lr=33, loss=loss, batch_size=64)
         sums.append(np.concatenate([d.ravel() for d in step(site, built, epsilon=3).values()]))
     assert 0.1 < np.linalg.norm(sums[0] - sums[1]) <= 2  # One record out, and one in.
+
+
+def test_under_dp_no_single_record_can_make_an_update_fail(torch, nn, site, trainer):
+    inputs, targets = (tensor.clone() for tensor in trainer.rows.tensors)
+    inputs[0] = torch.inf
+    built = trainer(nn.Linear(4, 2), torch.utils.data.TensorDataset(inputs, targets), batch_size=64)
+    assert np.isfinite(step(site, built, epsilon=3)["weight"]).all()
 
 
 def test_dp_survives_empty_samples(nn, site, trainer):

@@ -65,7 +65,9 @@ def test_the_other_sites_are_asked_if_the_first_fails(study, failure):
     running, sites = study([Fake()] * 3)
     first = next(running)
     assert (first.sites, first.enough) == (("a",), 0)
-    assert running.send(failure).sites == ("b", "c")
+    assert running.send(failure).sites == ("b",)
+    last = running.send(failure)
+    assert (last.sites, last.enough) == (("a", "b", "c"), 1)
     with pytest.raises(StopIteration):
         running.send(Statements({"c": sites["c"].answer("initial", b"").body}))
 
@@ -132,6 +134,12 @@ def test_a_widened_float_is_narrowed_and_order_is_kept(site):
     trainer.fit = lambda weights: {name: np.array([float(i)]) for i, name in enumerate(weights)}
     trained = site(trainer).fit(dict(sorted(trainer.weights.items())))
     assert (trained["z"][0], trained["a"][0], trained["a"].dtype) == (0, 1, np.float32)
+
+
+@pytest.mark.parametrize("setting", ["learning_rate", "proximal"])
+def test_a_setting_that_the_trainer_would_ignore_is_refused(site, setting):
+    with pytest.raises(FedqError, match=f"training.{setting}"):
+        site(Fake(), **{setting: 0.1})
 
 
 def on_fire(_):
