@@ -51,7 +51,6 @@ class Groups:
         self._federation, self._host, self._model = federation, federation.host, model
         self.open: dict[bytes, Group] = {}
         self.moving = 0  # Open and not stalled.
-        self.landed_s = self._host.now
         self._to_review: dict[bytes, None] = {}
         for key in self._host.keys("group/"):
             if record := self._host.get(key, GroupRecord):
@@ -188,7 +187,6 @@ class Groups:
         self._host.append("ledger", line)
         self._host.flush()
         self._host.log("debug", "group landed", version=record.version, sites=list(offers))
-        self.landed_s = self._host.now
         for member in self._members(group):
             member.record.landed += 1
             member.record.weight += weights[member.name]

@@ -35,6 +35,8 @@ class ModelRecord(msgspec.Struct):
     clock: float = 0.0
     previous: bytes = b""
     gain: float = 1.0
+    landed_s: float = 0.0
+    longest_gap_s: float = 0.0  # Between two landings.
     kept: list[int] = []
 
 
@@ -109,6 +111,11 @@ class GlobalModel:
         self.values = values
         record.version, record.clock = record.version + 1, record.clock + mass
         record.updates += grid.members
+        gap_s, record.landed_s = (
+            self._federation.elapsed_s - record.landed_s,
+            self._federation.elapsed_s,
+        )
+        record.longest_gap_s = max(record.longest_gap_s, gap_s)
         record.previous = self.snapshot.head.model.hash
         if self.passes > passes:
             self._end_pass()
@@ -148,7 +155,8 @@ class GlobalModel:
         peaks = self.layout.peaks(initial)
         if unusable := self.layout.unusable(peaks):
             raise FedqError(f"The initial model has NaN or infinite values in {unusable[0]}.")
-        self._host.put("model", ModelRecord(Ranges.initial(self.layout, self._bits, peaks)))
+        ranges = Ranges.initial(self.layout, self._bits, peaks)
+        self._host.put("model", ModelRecord(ranges, landed_s=self._federation.elapsed_s))
         self._host.put(version_key(0), initial)
         if self._remembers:
             sample = initial[: self.layout.parameters : self._stride].astype(float)

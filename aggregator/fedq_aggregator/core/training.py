@@ -85,34 +85,41 @@ class Training:
             self.orders.cancel(member)
 
     def _find_ending(self) -> Ending | None:
-        federation, now = self._federation, self._host.now
-        reached = not federation.job.private and self.model.record.updates >= self.target
-        if reached or self.evaluation.record.stop:
-            return Ending()
-        if not self._unable or self.groups.moving:
-            self._stuck_s = math.inf
-            return None
-        able = [m for m in federation.members.values() if m.may_train or m.offer]
-        spent = any(m.record.state == "spent" for m in federation.members.values())
-        if not self._matching.could_form({member.name for member in able}):
-            # Only stalled groups could still land, and an absent site never stops the job.
-            patience_s = federation.timing.wait_s if self.groups.open else 0.0
-        elif spent and not self._matching.could_form({m.name for m in able if m.online}):
-            patience_s = federation.timing.expire_s
-        else:
-            self._stuck_s = math.inf
-            return None
-        self._stuck_s = min(self._stuck_s, now)
-        deadline_s = max(self._stuck_s, self.groups.landed_s) + patience_s
-        if now < deadline_s:
-            federation.timers.set("stuck", deadline_s, lambda: None)
-            return None
-        gone = [member for member in federation.members.values() if member.gone]
-        if any(m.record.state == "failed" for m in gone) and not (
-            spent and 2 * self.model.record.updates >= self.target
+        federation, record = self._federation, self.model.record
+        if self.evaluation.record.stop or (
+            not federation.job.private and record.updates >= self.target
         ):
-            return Ending(too_few_sites(federation))
-        return Ending()
+            return Ending()
+        patience_s = self._patience_s() if self._unable and not self.groups.moving else None
+        if patience_s is None:
+            self._stuck_s = math.inf
+            return None
+        self._stuck_s = min(self._stuck_s, federation.elapsed_s)
+        left_s = max(self._stuck_s, record.landed_s) + patience_s - federation.elapsed_s
+        if left_s > 0:
+            federation.timers.set("stuck", self._host.now + left_s + 0.001, lambda: None)
+            return None
+        failed = any(member.record.state == "failed" for member in federation.members.values())
+        return Ending(too_few_sites(federation) if failed and not self._mostly_spent else None)
+
+    def _patience_s(self) -> float | None:
+        """How long to wait for absent sites, if nothing more can land without them."""
+        members, timing = self._federation.members.values(), self._federation.timing
+        # An absent site never stops the job, but one that is only as late as usual is awaited.
+        usual_s = min(max(timing.wait_s, 2 * self.model.record.longest_gap_s), timing.expire_s)
+        able = [member for member in members if member.may_train or member.offer]
+        if not self._matching.could_form({member.name for member in able}):
+            return usual_s if self.groups.open else 0.0
+        spent = any(member.record.state == "spent" for member in members)
+        if spent and not self._matching.could_form({m.name for m in able if m.online}):
+            return usual_s if self._mostly_spent else timing.expire_s
+        return None
+
+    @property
+    def _mostly_spent(self) -> bool:
+        members = self._federation.members.values()
+        spent = any(member.record.state == "spent" for member in members)
+        return spent and 2 * sum(member.record.sequence for member in members) > self.target
 
 
 def too_few_sites(federation: Federation) -> FedqError:

@@ -8,7 +8,7 @@ from fedq_aggregator.core.matching import Matching
 
 
 def describe(federation: Federation, course: Course, *, connected: bool) -> dict[str, Any]:
-    training, now = course.training, federation.host.now
+    training = course.training
     clock = training.model.record.clock if training else 0.0
     groups = training.groups.open.values() if training else ()
     return {
@@ -21,7 +21,9 @@ def describe(federation: Federation, course: Course, *, connected: bool) -> dict
         "clock": clock,
         "landed": training.model.record.updates if training else 0,
         "target": training.target if training else 0,
-        "since_landing_s": now - training.groups.landed_s if training else None,
+        "since_landing_s": federation.elapsed_s - training.model.record.landed_s
+        if training
+        else None,
         "sites": {name: _site(federation, m, clock) for name, m in federation.members.items()},
         "groups": [
             {
