@@ -42,8 +42,8 @@ def check(
 
         print(describe(path, settings.task, dropped))
     elif isinstance(settings.task, GwasTask):
-        from fedq.gwas import regression_site
+        from fedq.gwas import regression_check
 
-        print(regression_site.describe(path, settings))
+        print(regression_check.describe(path, settings))
     else:
         raise FedqError(f"{job} is a `{settings.kind}` job.", "Name a `gwas-meta` or `gwas` job.")

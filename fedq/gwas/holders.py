@@ -140,7 +140,10 @@ class Holder:
         terms: bytes = b"",
         notes: Mapping[str, bytes] | None = None,
     ) -> Contribution:
-        """`terms` is whatever else the members must agree on, such as scales or coefficients."""
+        """`terms` is whatever else the members must agree on, such as scales or coefficients.
+
+        Contiguous `values` are not copied, so they may be filled in afterwards.
+        """
         tally, history, notes = share.tally, self._history(), dict(notes or {})
         if share.census_id not in (blake3(census).digest() for census in history):
             new, changed = tally.compare(self._context.name, history)

@@ -38,6 +38,7 @@ class MetaSite:
     """A `Participant`, over the table that `load` returns: see `screen` for its columns.
 
     `load` is called when the table is first needed, and must always return the same rows.
+    Unless `keep`, the table makes way for each sum, and is loaded again for the next.
     Records of past releases are kept under `trait`.
     """
 
@@ -49,33 +50,44 @@ class MetaSite:
         settings: SharedSettings,
         trait: str,
         load: Callable[[], pl.DataFrame],
-        samples: int = 1,
+        keep: bool = True,
     ) -> None:
         self._context, self._settings, self._trait, self._load = context, settings, trait, load
         self._offer: _Offer | None = None
-        self.profile = Profile(samples)
+        self.profile = Profile(1)
+        self._keep = keep
 
     def answer(self, name: str, payload: bytes) -> Contribution | Statement:
         if name == VARIANTS:
             offer = self.offer(payload == BY_NAME)
             return offer.holder.listing(offer.remarks)
-        if name != FIXED and not (name == RANDOM and self._settings.random_effects):
-            raise Rejected("unknown_question")
-        request = decode(payload, Request)
+        if name == FIXED or (name == RANDOM and self._settings.random_effects):
+            return self._contribute(name, decode(payload, Request))
+        raise Rejected("unknown_question")
+
+    def _contribute(self, name: str, request: Request) -> Contribution:
         offer = self.offer(decode(request.census, Census).by_name)
-        share = offer.holder.share(request.census)
+        share, statistics = offer.holder.share(request.census), offer.statistics
         allowed = Allowed.of(share.tally, self._context.job.groups.min_size)
         layout = Layout(name, request.span, len(share.tally.holders), self._settings.random_effects)
-        notes = self._pin_correction(offer.statistics.correction)
+        notes = self._pin_correction(statistics.correction)
         terms = name.encode() + request.span.encode()
+        size = share.tally.size
+        if name == RANDOM:
+            between = _checked(array(request.between, "<f8", size), allowed)
+            notes |= self._pin_between(statistics, share, between)
+            terms, size = terms + request.between, int(np.count_nonzero(between))
+        # The words are filled in last, when the memory of all else can be free.
+        words = np.zeros((layout.words, size), np.int64)
+        contribution = offer.holder.contribution(share, words, terms, notes)
+        del offer
+        if not self._keep:
+            self._offer = None
         if name == FIXED:
-            words = _fixed(offer.statistics, share, allowed, layout, request.span)
+            _fill_fixed(words, statistics, share, allowed, layout, request.span)
         else:
-            between = array(request.between, "<f8", share.tally.size)
-            words = _random(offer.statistics, share, allowed, layout, between)
-            notes |= self._pin_between(offer.statistics, share, between)
-            terms += request.between
-        return offer.holder.contribution(share, words, terms, notes)
+            _fill_random(words, statistics, share, layout, between)
+        return contribution
 
     def learner(self, preparation: bytes) -> Learner:
         raise Rejected("no_training")
@@ -132,7 +144,7 @@ class MetaSite:
         return {name: encode_note([column.data for column in columns])}
 
 
-def _blocks(share: Share) -> Iterator[tuple[slice, Rows | slice, Rows | slice]]:
+def _blocks(share: Share) -> Iterator[tuple[slice, Rows | slice, Rows]]:
     """Runs of the share's entries, with their slots and rows."""
     for start in range(0, share.slots.size, BLOCK_VARIANTS):
         part = slice(start, start + BLOCK_VARIANTS)
@@ -149,10 +161,14 @@ def _put(
             row[slots] = encoded
 
 
-def _fixed(
-    statistics: Statistics, share: Share, allowed: Allowed, layout: Layout, span: Span
-) -> NDArray[np.int64]:
-    words = np.zeros((layout.words, share.tally.size), np.int64)
+def _fill_fixed(
+    words: NDArray[np.int64],
+    statistics: Statistics,
+    share: Share,
+    allowed: Allowed,
+    layout: Layout,
+    span: Span,
+) -> None:
     for part, slots, rows in _blocks(share):
         flipped = share.flipped[part]
         sign = 1.0 - 2.0 * flipped
@@ -170,23 +186,27 @@ def _fixed(
         }
         _put(words, layout, slots, values)
         words[-1][slots] = n.astype(np.int64) << VOTES_BITS | share.votes[part]
-    return words
 
 
-def _random(
-    statistics: Statistics, share: Share, allowed: Allowed, layout: Layout, between: Floats
-) -> NDArray[np.int64]:
+def _checked(between: Floats, allowed: Allowed) -> Floats:
     if not (np.isfinite(between) & (between >= 0)).all():
         raise Rejected("malformed")
-    asked = between > 0
-    if (asked & ~allowed.random).any():
+    if ((between > 0) & ~allowed.random).any():
         raise Rejected("too_few_holders")
-    words = np.zeros((layout.words, share.tally.size), np.int64)
+    return between
+
+
+def _fill_random(
+    words: NDArray[np.int64], statistics: Statistics, share: Share, layout: Layout, between: Floats
+) -> None:
+    """`words` has a column for each slot whose τ² is above zero."""
+    asked = np.flatnonzero(between)
     for part, slots, rows in _blocks(share):
-        weight = asked[slots] / (np.square(statistics.error[rows]) + between[slots])
-        beta = statistics.beta[rows] * (1.0 - 2.0 * share.flipped[part])
-        _put(words, layout, slots, {"weight": weight, "effect": weight * beta})
-    return words.compress(asked, axis=1)
+        wanted = between[slots] > 0
+        weight = 1 / (np.square(statistics.error[rows]) + between[slots])[wanted]
+        beta = (statistics.beta[rows] * (1.0 - 2.0 * share.flipped[part]))[wanted]
+        columns = np.searchsorted(asked, share.slots[part][wanted])
+        _put(words, layout, columns, {"weight": weight, "effect": weight * beta})
 
 
 def participant(context: SiteContext) -> MetaSite:
@@ -194,7 +214,9 @@ def participant(context: SiteContext) -> MetaSite:
     if not isinstance(task, MetaTask):
         raise BrokenInvariantError("not a gwas-meta job")
     # A file has one trait. If a job could name it, a new name would escape the site's records.
-    site = MetaSite(context, task, "", lambda: read_sumstats(context.data, context.columns).table)
+    site = MetaSite(
+        context, task, "", lambda: read_sumstats(context.data, context.columns).table, keep=False
+    )
     n = site.offer(task.match == "rsid").statistics.n
     site.profile = Profile(round(np.max(n, initial=1, where=n <= MAX_SAMPLES)))
     return site

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -72,33 +74,44 @@ def write_results(
     standard ones. Those whose names end in `beta` are turned to the effect allele too.
     """
     scores: list[pl.Series] = []
-    holders, withheld = catalogue.tally.count(), dict(catalogue.withheld)
+    draft = folder / "results.tsv.part"
+    # One block is turned into text while the next is worked out.
+    with draft.open("wb") as file, ThreadPoolExecutor(1) as writer:
+        written: Future[object] = writer.submit(lambda: None)
+        for table in _tables(catalogue, votes, estimate):
+            written.result()
+            options: dict[str, Any] = {
+                "include_header": not scores,
+                "separator": "\t",
+                "null_value": "NA",
+            }
+            written = writer.submit(partial(table.write_csv, file, **options))
+            scores.append(table["neg_log_10_p_value"])
+        written.result()
+    draft.replace(folder / "results.tsv")
+    return _summary(catalogue, pl.concat(scores), [*warnings, *_warn(folder, catalogue)])
+
+
+def _tables(
+    catalogue: Catalogue, votes: NDArray[np.int64], estimate: Callable[[Block], pl.DataFrame]
+) -> Iterator[pl.DataFrame]:
+    holders = catalogue.tally.count()
     alleles = pl.Series(catalogue.spellings.pairs).str.split_exact("/", 1).struct.unnest()
     letters = pl.concat(alleles.get_columns())
-    withheld["frequency_contradicts_strand"] = 0
-    draft = folder / "results.tsv.part"
-    with draft.open("wb") as file:
-        for block in _by_position(catalogue):
-            labels = catalogue.labels[block]
-            turned, relettered, doubtful = _settle(catalogue, votes[block], holders[block])
-            pair, second = labels["pair"].to_numpy(), turned == relettered
-            table = _turn(estimate(block).fill_nan(None), turned).with_columns(
-                *_position(labels["place"]),
-                effect_allele=letters.gather(pair + second * alleles.height),
-                other_allele=letters.gather(pair + ~second * alleles.height),
-                rsid=as_text(catalogue.spellings.names(labels)),
-                n_sites=holders[block],
-            )
-            if doubtful.any():
-                withheld["frequency_contradicts_strand"] += int(doubtful.sum())
-                table = table.filter(~doubtful)
-            table = table.with_columns(p_value=p_values(table["neg_log_10_p_value"]))
-            table.select(*COLUMNS, pl.exclude(COLUMNS)).write_csv(
-                file, include_header=not scores, separator="\t", null_value="NA"
-            )
-            scores.append(table["neg_log_10_p_value"])
-    draft.replace(folder / "results.tsv")
-    return _summary(catalogue, pl.concat(scores), withheld, [*warnings, *_warn(folder, catalogue)])
+    for block in _by_position(catalogue):
+        labels = catalogue.labels[block]
+        turned, relettered, doubtful = _settle(catalogue, votes[block], holders[block])
+        pair, second = labels["pair"].to_numpy(), turned == relettered
+        table = _turn(estimate(block).fill_nan(None), turned)
+        table = table.with_columns(
+            *_position(labels["place"]),
+            effect_allele=letters.gather(pair + second * alleles.height),
+            other_allele=letters.gather(pair + ~second * alleles.height),
+            p_value=p_values(table["neg_log_10_p_value"]),
+            rsid=as_text(catalogue.spellings.names(labels)),
+            n_sites=holders[block],
+        ).select(*COLUMNS, pl.exclude(COLUMNS))
+        yield table.filter(~doubtful) if doubtful.any() else table
 
 
 def as_text(column: pl.Series) -> pl.Series:
@@ -173,9 +186,10 @@ def _warn(folder: Path, catalogue: Catalogue) -> Iterator[str]:
         )
 
 
-def _summary(
-    catalogue: Catalogue, scores: pl.Series, withheld: dict[str, int], warnings: list[str]
-) -> dict[str, Any]:
+def _summary(catalogue: Catalogue, scores: pl.Series, warnings: list[str]) -> dict[str, Any]:
+    withheld = catalogue.withheld | {
+        "frequency_contradicts_strand": catalogue.tally.size - len(scores)
+    }
     for warning in warnings:
         log.warning(warning)
     median, inflated = scores.median(), None

@@ -48,7 +48,7 @@ class Screened:
 def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False) -> Screened:
     """`table` has the columns of `identify`, and `beta`, `standard_error`, `frequency` and `n`.
 
-    It may have `maf`, `info` and `fault`. Without any positions, it is keyed by name.
+    It may have `maf`, `info` and `fault`. If most rows have no position, it is keyed by name.
     """
     beta, error, frequency, n = (
         _floats(table, name) for name in ("beta", "standard_error", "frequency", "n")
@@ -78,7 +78,7 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
     del z
 
     _filter(table, settings, faults, frequency, n)
-    by_name |= table["position"].null_count() == table.height
+    by_name |= table["position"].null_count() > table.height / 2
     variants, faults = identify(table, by_name, faults, (beta, error))
     return Screened(variants, faults, Statistics(beta, error, frequency, n, correction), remarks)
 

@@ -81,6 +81,11 @@ def test_one_sites_spelling_does_not_change_the_result(consortium, cohort, chang
     assert_frame_equal(table.drop("p_value"), plain.drop("p_value"), rel_tol=1e-12)
 
 
+def test_a_few_positions_among_rsids_do_not_cost_the_rest(consortium, cohort):
+    mixed = cohort(0).with_columns(SNP=cohort(0)["SNP"].scatter(0, "1:1000")).drop("CHR", "BP")
+    assert consortium.run([mixed, cohort(1), cohort(2)])[0].height == 39
+
+
 def test_sites_with_different_variants(consortium, cohort):
     cohorts = [cohort(0)[:30], cohort(1)[5:], cohort(2), cohort(3).gather_every(2)]
     table, summary = consortium.run(cohorts)
