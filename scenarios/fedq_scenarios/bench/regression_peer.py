@@ -53,13 +53,10 @@ def measure(model: str, samples: int, variants: int, folder: Path) -> dict[str, 
         f"covariates = {list(COVARIATES)}\n"
     )
     shutil.rmtree(out, ignore_errors=True)  # A finished run would only be resumed.
-    plink_s = _seconds(
-        *(plink, "--bfile", folder / "all" / "cohort", "--out", folder / "plink"),
-        *("--pheno", table, "--pheno-name", model, "--glm", "hide-covar"),
-        *("--covar", table, "--covar-name", *COVARIATES, "site"),
-        # plink2 runs its own threads, and is slower if its BLAS adds more.
-        OPENBLAS_NUM_THREADS="1",
-    )
+    inputs = "--bfile", folder / "all" / "cohort", "--pheno", table, "--covar", table
+    test = "--pheno-name", model, "--covar-name", *COVARIATES, "site", "--glm", "hide-covar"
+    # plink2 runs its own threads, and is slower if its BLAS adds more.
+    plink_s = _seconds(plink, *inputs, *test, "--out", folder / "plink", OPENBLAS_NUM_THREADS="1")
     named = [word for site in SITES for word in ("--site", f"{site}={folder / site}")]
     fedq_s = _seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
     return {
