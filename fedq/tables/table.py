@@ -49,6 +49,9 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return name_key(name) in self._by_key
 
+    def take(self, rows: NDArray[np.int64]) -> "Table":
+        return Table(self.path, self._frame[rows], self.row_numbers[rows])
+
     def where(self, name: str, rows: NDArray[np.bool_]) -> str:
         """The place of the first of `rows`, for an error."""
         return f"{self.path}, row {self.row_numbers[rows.argmax()]}, column `{name}`"

@@ -64,10 +64,10 @@ class Budget:
 
     def clip_and_learning_rate(self, schema: Schema, samples: list[int]) -> tuple[float, float]:
         """From public facts alone: the model's shape, the sites' sizes and the budget."""
-        training, inputs = self.job.training, schema.active_inputs
+        training = self.job.training
         # The noise in the federation's mean gradient, over the whole job, for a clip of 1.
         noise = self._whole_noise * math.sqrt(len(samples)) / sum(samples)
-        reach = math.sqrt(inputs + 1)  # The length of a typical row.
+        reach = math.sqrt(schema.squared_length)
         # Clipping biases the model, so the less noise there is, the less is clipped.
         room = min(max(0.01 / (noise * reach), 0.5), 3.0 if schema.link == "identity" else 1.5)
         clip = self.job.privacy.clip or room * reach * (2 if schema.hidden else 1)

@@ -1,4 +1,4 @@
-"""`fedq predict`."""
+"""`fedq predict` and `fedq score-file`."""
 
 import csv
 import sys
@@ -16,7 +16,7 @@ _Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder o
 def predict(
     folder: _Folder,
     data: Annotated[
-        Path, typer.Argument(metavar="DATA", help="A table with the model's features.")
+        Path, typer.Argument(metavar="DATA", help="A table, or a folder of genotypes.")
     ],
 ) -> None:
     """Apply a trained model to a table, and print a CSV row for each of its rows.
@@ -29,6 +29,23 @@ def predict(
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows(zip(*(map(_inert, c.tolist()) for c in columns.values()), strict=True))
+
+
+@app.command()
+def score_file(
+    folder: _Folder,
+    genotypes: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Name variants and alleles as this genotype set does."),
+    ] = None,
+) -> None:
+    """Print a polygenic model's weights for `plink2 --score FILE header`.
+
+    Example: fedq score-file results > weights.tsv
+    """
+    from fedq.tasks.model import load
+
+    sys.stdout.write(load(folder).score_file(genotypes))
 
 
 def _inert(value: object) -> object:

@@ -128,7 +128,7 @@ class Evaluator:
         return Judgement(found, stop=self._stalled([*history, found]))
 
     def _stalled(self, history: list[Mapping[str, float]]) -> bool:
-        """Whether the last few losses were no better than the best before, even allowing for noise."""
+        """Whether the last few losses were no better than the best before, allowing for noise."""
         patience = self.job.evaluation.patience
         if patience is None or len(history) <= patience:
             return False

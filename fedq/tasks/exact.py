@@ -94,7 +94,7 @@ def read_levels(name: str, words: Words, binary: bool = False) -> Column:
     sketch = words.reshape(-1, _CELL_WORDS).copy()
     cells = len(sketch) // _PARTS
     counts: Counter[str] = Counter()
-    waiting = list(np.flatnonzero(sketch[:, 0]))
+    waiting = np.flatnonzero(sketch[:, 0]).tolist()
     while waiting and len(counts) < len(sketch):
         cell = sketch[waiting.pop()].copy()
         if cell[0] > 0 and not (cell % cell[0]).any():
@@ -116,7 +116,7 @@ def read_levels(name: str, words: Words, binary: bool = False) -> Column:
 
 
 def _entry(text: bytes, cells: int) -> tuple[list[int], Words]:
-    """A level's cells, and what one row adds to each: 1, a checksum and the text, 3 bytes a word."""
+    """A level's cells, and what a row adds to each: 1, a checksum and the text, in threes."""
     hashed = hashlib.blake2b(text).digest()
     picks = np.frombuffer(hashed, "<u4", _PARTS).tolist()
     padded = hashed[-_CHECK_BYTES:] + text.ljust(MAX_LEVEL_BYTES, b"\0")

@@ -1,6 +1,7 @@
 """Training without differential privacy, with its defaults."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -8,44 +9,64 @@ import numpy as np
 from fedq.contract import Weights
 from fedq.errors import FedqError
 from fedq.tasks import sgd
-from fedq.tasks.network import CURVATURE, Examples, Link, Network
+from fedq.tasks.network import Examples, Link, Network, initial_weights
+from fedq.tasks.schema import Schema
 from fedq.tasks.settings import Training
 
-# A linear model's update follows its gradient for this long, in units of 1/curvature. It is
+# A linear model's update follows its gradient for this long: steps × learning rate. It is
 # the same at every site, since a site that went further would count for more than its rows.
-_HORIZON = 2.0
+_HORIZON: dict[Link, float] = {"identity": 1.5, "logistic": 3.0, "softmax": 3.0}
+_USUAL_UPDATES = 40  # A job of fewer goes further in each.
 _MAX_LINEAR_STEPS = 100
 _NETWORK_STEPS = 50
 _NETWORK_BATCH = 64
 _NETWORK_LEARNING_RATE = 0.1
 
 
+def penalty_for(schema: Schema, training: Training, ridge: float = 0.0) -> sgd.Penalty:
+    """Biases are not penalised. `ridge` is the least L2 penalty."""
+    l1, l2, panel = training.l1, max(training.l2, ridge), schema.variants
+    if not (l1 or l2 or panel):
+        return sgd.Penalty(proximal=training.proximal)
+    strengths = []
+    for strength, power in ((l1, 1), (l2, 2)):
+        network = Network(initial_weights(schema.sizes), schema.link)
+        for weight, _ in network.layers:
+            weight[:] = strength
+        if panel:
+            own = panel.ridge if power == 2 and not (l1 or training.l2) else strength
+            network.layers[0][0][:, -len(panel.keys) :] = own / panel.divisor**power
+        strengths.append(network.vector if network.vector.any() else None)
+    return sgd.Penalty(strengths[0], strengths[1], training.proximal)
+
+
 class Fitter:
-    def __init__(self, examples: Examples, link: Link, training: Training, seed: int = 0) -> None:
+    def __init__(
+        self, examples: Examples, schema: Schema, training: Training, seed: int = 0
+    ) -> None:
         self._examples = examples
-        self._link = link
+        self._schema, self._link = schema, schema.link
+        self._penalty = penalty_for(schema, training)
         self._training = training
         self._seed = seed
         self._safe_rate: float | None = None
 
     def update(self, weights: Weights) -> Weights:
-        training = self._training
-        penalty = sgd.Penalty(training.l1, training.l2, training.proximal)
+        training, penalty = self._training, self._penalty
         if training.converge:
             return self._settle(weights, penalty, sgd.MAX_CONVERGENCE_STEPS)
         return self._descend(Network(weights, self._link), penalty, training.steps)
 
-    def alone(self, weights: Weights) -> Weights:
+    def alone(self) -> Weights:
         """The model of these rows alone. Classes can be separable, so it gets a slight ridge."""
         ridge = 0.0 if self._link == "identity" else 1 / len(self._examples)
-        penalty = sgd.Penalty(self._training.l1, max(self._training.l2, ridge))
-        return self._settle(weights, penalty, sgd.MAX_CONVERGENCE_STEPS)
+        penalty = replace(penalty_for(self._schema, self._training, ridge), proximal=0.0)
+        return self._settle(initial_weights(self._schema.sizes), penalty, sgd.MAX_CONVERGENCE_STEPS)
 
     def personalise(self, weights: Weights) -> Weights:
         """Fit these rows, held to `weights` by a pull that more rows can overcome."""
-        rows, inputs = self._examples.inputs.shape
-        penalty = sgd.Penalty(self._training.l1, self._training.l2, (inputs + 10) / rows)
-        return self._settle(weights, penalty, max_steps=100)
+        pull = (self._schema.squared_length + 10) / len(self._examples)
+        return self._settle(weights, replace(self._penalty, proximal=pull), max_steps=100)
 
     def _settle(self, weights: Weights, penalty: sgd.Penalty, max_steps: int) -> Weights:
         network = Network(weights, self._link)
@@ -60,10 +81,10 @@ class Fitter:
             steps, batch = steps or _NETWORK_STEPS, batch or _NETWORK_BATCH
             rate = rate or _NETWORK_LEARNING_RATE
         else:
-            horizon = _HORIZON / CURVATURE[self._link]
+            horizon = _HORIZON[self._link] * max(1, _USUAL_UPDATES / self._training.updates)
             most = rate or self._rate(network) * self._damping(batch)
             steps = steps or min(math.ceil(horizon / most), _MAX_LINEAR_STEPS)
-            rate = rate or min(most, horizon / steps if not self._training.steps else most)
+            rate = most if rate or self._training.steps else min(most, horizon / steps)
         with np.errstate(all="ignore"):
             sgd.sgd(
                 network,

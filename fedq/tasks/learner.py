@@ -1,6 +1,5 @@
 """A site's training, and what it keeps for itself when the job ends."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +7,14 @@ from functools import cached_property
 from fedq.contract import Charge, SiteContext, Weights
 from fedq.errors import FedqError
 from fedq.privacy.noise import Noise
-from fedq.tasks.fitting import Fitter
+from fedq.runtime.exports import write_json
+from fedq.tasks.fitting import Fitter, penalty_for
 from fedq.tasks.messages import Preparation
 from fedq.tasks.metrics import measure
 from fedq.tasks.model import Model
-from fedq.tasks.network import Examples, Network, initial_weights
+from fedq.tasks.network import Examples, Network
 from fedq.tasks.schema import FORMAT
-from fedq.tasks.sgd import Penalty, dp_sgd
+from fedq.tasks.sgd import dp_sgd
 
 
 @dataclass
@@ -32,7 +32,6 @@ class TableLearner:
         if self.charge is None:
             # Under DP even an empty table answers, with noise.
             return self._fitter.update(weights) if len(self.train) else weights
-        training = self.context.job.training
         network = Network(weights, self.prepared.schema.link)
         dp_sgd(
             network,
@@ -42,7 +41,7 @@ class TableLearner:
             clip=self.prepared.clip,
             learning_rate=self.prepared.learning_rate,
             samples=self.samples,
-            penalty=Penalty(training.l1, training.l2, training.proximal),
+            penalty=penalty_for(self.prepared.schema, self.context.job.training),
         )
         return network.weights
 
@@ -54,11 +53,11 @@ class TableLearner:
         personalised = self._fitter.personalise(weights)
         Model(personalised, schema.metadata()).save(folder / "personalised")
         if len(self.held_out):
-            own = self._fitter.alone(initial_weights(schema.sizes))
+            own = self._fitter.alone()
             models = {"own": own, "global": weights, "personalised": personalised}
             results = {name: measure(schema, w, self.held_out) for name, w in models.items()}
             comparison = {"format": FORMAT, "rows": len(self.held_out), **results}
-            (folder / "comparison.json").write_text(json.dumps(comparison, indent=2) + "\n")
+            write_json(folder / "comparison.json", comparison)
 
     def _check(self, weights: Weights) -> None:
         if not self.prepared.schema.fits(weights):
@@ -67,4 +66,4 @@ class TableLearner:
     @cached_property
     def _fitter(self) -> Fitter:
         seed = int.from_bytes(self.context.entropy(16))
-        return Fitter(self.train, self.prepared.schema.link, self.context.job.training, seed)
+        return Fitter(self.train, self.prepared.schema, self.context.job.training, seed)

@@ -1,6 +1,6 @@
 """What a built-in task's site and study tell each other, apart from probes."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -8,6 +8,7 @@ from msgspec import Meta
 from fedq.errors import Rejected
 from fedq.settings import Positive
 from fedq.tables import name_key
+from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.records import classifies
 from fedq.tasks.schema import Column, Schema
 from fedq.tasks.settings import ClassTask, Names, TableTask
@@ -39,6 +40,7 @@ def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:
     """The columns that need a summary."""
     categories = {name_key(name) for name in task.categories}
     found: dict[str, Role] = {n: "category" if n in categories else "feature" for n in features}
+    found.pop(GENOTYPES, None)
     if not classifies(task):
         found[name_key(task.target)] = "feature"
     elif isinstance(task, ClassTask) and task.labels is None:
@@ -46,9 +48,8 @@ def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:
     return found
 
 
-def decode(payload: bytes, kind: type[T] | Any) -> T:
+def decode(payload: bytes, kind: type[T]) -> T:
     try:
-        decoded: T = msgspec.msgpack.decode(payload, type=kind)
+        return msgspec.msgpack.decode(payload, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise Rejected("malformed") from None
-    return decoded

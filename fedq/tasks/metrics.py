@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedq.contract import Weights
-from fedq.tasks.network import Examples, Floats, Link, Network
+from fedq.tasks.network import Examples, Floats, Link, Network, weighted_counts
 from fedq.tasks.schema import Schema
 
 
@@ -22,12 +22,9 @@ def row_losses(link: Link, scores: Floats, targets: Floats) -> Floats:
 
 
 def row_hits(scores: Floats, targets: Floats) -> NDArray[np.bool_]:
-    hits: NDArray[np.bool_]
     if scores.shape[1] == 1:
-        hits = (scores[:, 0] > 0) == (targets[:, 0] == 1)
-    else:
-        hits = scores.argmax(axis=1) == targets.argmax(axis=1)
-    return hits
+        return np.asarray((scores[:, 0] > 0) == (targets[:, 0] == 1))
+    return np.asarray(scores.argmax(axis=1) == targets.argmax(axis=1))
 
 
 def log_odds(scores: Floats) -> Floats:
@@ -60,5 +57,5 @@ def measure(schema: Schema, weights: Weights, examples: Examples) -> dict[str, f
     if schema.target.width == 2:
         _, ranks = np.unique(log_odds(scores), return_inverse=True)
         positive = examples.targets[:, -1]
-        metrics |= auc(np.bincount(ranks, 1 - positive), np.bincount(ranks, positive))
+        metrics |= auc(weighted_counts(ranks, 1 - positive), weighted_counts(ranks, positive))
     return metrics

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from fedq.contract import Weights
 from fedq.errors import FedqError
-from fedq.tables import read_table
-from fedq.tasks.network import Network
+from fedq.runtime.exports import replace_file
+from fedq.tasks.network import Floats, Network
 from fedq.tasks.schema import Schema, read_schema
+from fedq.tasks.sources import read_source
 
 MODEL_FILE = "model.safetensors"
 
@@ -37,8 +38,31 @@ class Model:
     def predict(self, path: Path | str) -> dict[str, NDArray[Any]]:
         """Columns by name, a row for each of the table's: `prediction`, then any probabilities."""
         schema = self.schema
+        source = read_source(path)
         network = Network(self.weights, schema.link)
-        scores = network.scores(schema.inputs(read_table(path))).astype(np.float64)
+        scores = network.scores(schema.inputs(source)).astype(np.float64)
+        ids = {"IID": np.array(source.cohort.ids)} if source.genotypes else {}
+        return ids | self._read(network, scores)
+
+    def score_file(self, genotypes: Path | str | None = None) -> str:
+        """A polygenic model's weights, as `plink2 --score FILE header cols=+scoresums` takes them.
+
+        They are per copy, in the trait's units or in log odds. Given a folder of `genotypes`,
+        variants go by that set's own names and strand.
+        """
+        schema = self.schema
+        if (panel := schema.variants) is None or schema.kind not in ("linear", "logistic"):
+            raise FedqError(f"{self.source} is not a linear or logistic model of genotypes.")
+        per_copy = self.weights["weight"][0, -len(panel.keys) :] * (
+            schema.target.scale / panel.scales
+        )
+        by_key = dict(zip(panel.keys, per_copy.tolist(), strict=True))
+        listed = read_source(genotypes).cohort.spelling(panel.keys) if genotypes else panel
+        rows = zip(listed.keys, listed.names, listed.alleles, strict=True)
+        return "ID\tALLELE\tWEIGHT\n" + "".join(f"{n}\t{a}\t{by_key[k]:.8g}\n" for k, n, a in rows)
+
+    def _read(self, network: Network, scores: Floats) -> dict[str, NDArray[Any]]:
+        schema = self.schema
         target = schema.target
         if target.levels is None:
             return {"prediction": scores[:, 0] * target.scale + target.center}
@@ -52,9 +76,8 @@ class Model:
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f"{MODEL_FILE}.partial"
-        partial.write_bytes(safetensors.numpy.save(self.weights, dict(self.metadata)))
-        partial.replace(folder / MODEL_FILE)
+        data = safetensors.numpy.save(self.weights, dict(self.metadata) or None)
+        replace_file(folder / MODEL_FILE, lambda draft: draft.write_bytes(data))
 
 
 def _typed(labels: tuple[str, ...]) -> NDArray[Any]:

@@ -45,6 +45,10 @@ def row_shares(patients: NDArray[np.int64] | None, rows: int) -> Floats:
     return np.ones(rows) if patients is None else 1 / np.bincount(patients)[patients]
 
 
+def weighted_counts(bins: NDArray[Any], weights: NDArray[Any], size: int = 0) -> Floats:
+    return np.bincount(bins, weights, size).astype(np.float64)
+
+
 def tensor_shapes(sizes: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """`sizes` counts the inputs, each hidden layer's units, and the outputs."""
     shapes: dict[str, tuple[int, ...]] = {}
@@ -90,12 +94,6 @@ class Network:
             start = end
         self.layers = [(self.weights[f"{p}weight"], self.weights[f"{p}bias"]) for p in prefixes]
 
-    @cached_property
-    def penalised(self) -> Floats:
-        """1 for each weight in `vector`, and 0 for each bias."""
-        tensors = self.weights.values()
-        return np.concatenate([np.full(t.size, t.ndim - 1, np.float32) for t in tensors])
-
     def scores(self, inputs: Floats) -> Floats:
         """The outputs before the link: log odds, for a classifier."""
         return self._forward(inputs)[-1]
@@ -104,7 +102,7 @@ class Network:
         if self.link == "identity":
             return scores
         if self.link == "logistic":
-            return 0.5 + 0.5 * np.tanh(0.5 * scores)
+            return np.asarray(0.5 + 0.5 * np.tanh(0.5 * scores))
         powers: Floats = np.exp(scores - scores.max(axis=1, keepdims=True))
         powers /= powers.sum(axis=1, keepdims=True)
         return powers
@@ -143,7 +141,7 @@ class Network:
     def _backward(self, inputs: Floats, targets: Floats) -> tuple[list[Floats], list[Floats]]:
         """Each layer's inputs, and the loss's derivatives by its outputs."""
         *layer_inputs, scores = self._forward(inputs)
-        errors = [self.activate(scores) - targets]
+        errors: list[Floats] = [self.activate(scores) - targets]
         for (weight, _), values in zip(self.layers[:0:-1], layer_inputs[:0:-1], strict=True):
             errors.insert(0, (errors[0] @ weight) * (values > 0))
         return layer_inputs, errors

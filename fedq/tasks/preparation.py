@@ -29,6 +29,7 @@ _Summaries = Generator[Question, Outcome, dict[str, Column]]
 class Preparer:
     job: Job
     sites: tuple[str, ...] | None
+    noised_questions: int = PREPARATION_QUESTIONS
 
     def summarise(self, roles: Mapping[str, Role]) -> _Summaries:
         found = {} if self.job.private else (yield from self._exactly(roles))
@@ -63,7 +64,7 @@ class Preparer:
         inquiries = {name: self._inquiry(name, role, len(roles)) for name, role in roles.items()}
         asked = [next(inquiry) for inquiry in inquiries.values()]
         found: dict[str, Column] = {}
-        questions, informed = PREPARATION_QUESTIONS, False
+        questions, informed = self.noised_questions, False
         while asked:
             answers: Sequence[noised.Counts | None] = [None] * len(asked)
             if questions:

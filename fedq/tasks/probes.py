@@ -14,7 +14,7 @@ from msgspec import Meta
 from fedq.tables import Table
 from fedq.tasks import exact
 from fedq.tasks.levels import BUCKETS, bucket, spelling
-from fedq.tasks.network import Floats
+from fedq.tasks.network import Floats, weighted_counts
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS
 
 EXACT, NOISED = "exact summaries", "noised summaries"
@@ -68,7 +68,7 @@ class Survey(_Histogram, frozen=True):
         numbers = cells.numbers
         bins = 2 + EDGES[:-1].searchsorted(np.abs(numbers)) + len(EDGES) * (numbers < 0)
         bins[numbers == 0], bins[cells.is_text] = 1, 0
-        return np.bincount(bins, shares * (cells.is_text | ~np.isnan(numbers)), self.size)
+        return weighted_counts(bins, shares * (cells.is_text | ~np.isnan(numbers)), self.size)
 
 
 class Window(_Histogram, frozen=True):
@@ -83,7 +83,7 @@ class Window(_Histogram, frozen=True):
         with np.errstate(all="ignore"):
             places = np.nan_to_num((numbers - self.low) / (self.high - self.low)).clip(0, 1)
         bins = np.rint(places * (self.size - 1)).astype(np.intp)
-        return np.bincount(bins, shares * ~np.isnan(numbers), self.size)
+        return weighted_counts(bins, shares * ~np.isnan(numbers), self.size)
 
 
 class Buckets(_Histogram, frozen=True):
@@ -95,7 +95,9 @@ class Buckets(_Histogram, frozen=True):
 
     def count(self, table: Table, shares: Floats) -> Floats:
         texts, totals = _level_totals(table, self.name, shares)
-        return np.bincount(np.array([bucket(text) for text in texts], np.intp), totals, self.size)
+        return weighted_counts(
+            np.array([bucket(text) for text in texts], np.intp), totals, self.size
+        )
 
 
 class Spelling(_Histogram, frozen=True):
@@ -121,7 +123,7 @@ class Spelling(_Histogram, frozen=True):
 
 def _level_totals(table: Table, name: str, shares: Floats) -> tuple[list[str], Floats]:
     texts, codes = table.distinct(name)
-    return texts, np.bincount(codes + 1, shares, len(texts) + 1)[1:]
+    return texts, weighted_counts(codes + 1, shares, len(texts) + 1)[1:]
 
 
 ExactProbe = Moments | Levels

@@ -1,10 +1,9 @@
-"""A site's table under a job: which columns are features, whose rows they are, which are held out."""
+"""A site's table under a job: its features, whose rows they are, and which are held out."""
 
 import re
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import structlog
@@ -12,11 +11,13 @@ from numpy.typing import NDArray
 
 from fedq.errors import FedqError
 from fedq.job import Job
-from fedq.tables import name_key, read_table
+from fedq.tables import name_key
 from fedq.tasks.levels import MAX_LEVEL_BYTES, as_number, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
+from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Schema
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, ClassTask, MlpTask, TableTask
+from fedq.tasks.sources import Source
 
 log = structlog.get_logger()
 
@@ -26,6 +27,7 @@ _ID_NAME = re.compile(
     rf"|({_PERSON}|row)[\W_]*(id|nr|nbr|no|num|number|name|key)\.?|patient|subject|participant"
     r"|((first|last|full|sur|family|given)[\W_]*)?name|unnamed: \d+"
 )
+_GROUP_NAME = re.compile("name|^#?fid|family|site|cent(re|er)|hospital|study|batch")
 _ENOUGH_TO_JUDGE = 20  # Rows.
 
 
@@ -62,23 +64,32 @@ def difference(have: Iterable[str], usual: Iterable[str]) -> str:
 
 
 class Records:
-    def __init__(self, job: Job, path: Path, offered: frozenset[str] | None = None) -> None:
+    def __init__(self, job: Job, source: Source, offered: frozenset[str] | None = None) -> None:
         self._job = job
         self._task = task = table_task(job)
-        self.table = read_table(path)
+        self.source, self.table = source, source.table
         self.target = name_key(task.target)
         self._offered = None if offered is None else {name_key(name) for name in offered}
         self._categories = {name_key(name) for name in task.categories}
-        self._check_offered(task.target, *(task.features or ()), *task.categories)
+        self._check_offered(task.target, task.id or task.target, *(task.features or ()))
         labelled = self._check_target()
         self.patients = self._find_patients()
-        self.features = self._choose_features()
-        for name in self.features:
+        self._columns = self._choose_columns()
+        self.features = self._columns + (GENOTYPES,) * bool(source.genotypes)
+        if not self.features or len(self._columns) > MAX_FEATURES:
+            raise FedqError(
+                f"{self.table.path} has {len(self._columns):,} feature columns.",
+                f"A job takes 1 to {MAX_FEATURES:,}; task.features chooses them.",
+            )
+        for name in self._columns:
             self._check_feature(name)
-        by_patient = job.private and self.patients is not None
-        units = len(np.unique(self.patients[labelled])) if by_patient else labelled.sum()  # type: ignore[index]
+        for name in (self.target, *self._columns) if source.genotypes else ():
+            self._check_plink_missing(name)
+        units = int(labelled.sum())
+        if job.private and self.patients is not None:
+            units = len(np.unique(self.patients[labelled]))
         # Not the count that the split happens to leave, which depends on the rows' contents.
-        self.samples = max(1, round(int(units) * (1 - job.evaluation.holdout)))
+        self.samples = max(1, round(units * (1 - job.evaluation.holdout)))
 
     @cached_property
     def shares(self) -> Floats:
@@ -86,7 +97,7 @@ class Records:
 
     def split(self, schema: Schema) -> tuple[Examples, Examples]:
         """The rows to train on, and those held out."""
-        examples, usable = schema.examples(self.table)
+        examples, usable = schema.examples(self.source)
         if not usable.all():
             log.warning("rows without a known target are left out", rows=int((~usable).sum()))
         examples = Examples(examples.inputs, examples.targets, self.patients)
@@ -100,7 +111,7 @@ class Records:
 
     def check_schema(self, schema: Schema) -> None:
         """The aggregator's schema may read the job's columns, and no others."""
-        if odd := difference(self.features, [column.name for column in schema.features]):
+        if odd := difference(self.features, schema.feature_names):
             raise FedqError(
                 f"Compared with the job's model, {self.table.path} {odd}.",
                 "Give every site the same columns, or name the shared ones in task.features.",
@@ -113,7 +124,8 @@ class Records:
     def check_levels(self, name: str) -> None:
         """Refuse to treat IDs, dates, free text or measurements as categories."""
         texts, codes = self.table.distinct(name)
-        levels, filled = len({level_key(text) for text in texts}), int((codes >= 0).sum())
+        levels = len({level_key(text) for text in texts[: 10 * MAX_LEVELS]})
+        filled = int((codes >= 0).sum())
         varied = levels > MAX_LEVELS or (filled >= _ENOUGH_TO_JUDGE and levels > filled / 2)
         if not varied and all(len(text.encode()) <= MAX_LEVEL_BYTES for text in texts):
             return
@@ -165,14 +177,14 @@ class Records:
         # P007 and p007 are one patient: taking them for two would double what can be learnt.
         return np.unique([level_key(text) for text in texts], return_inverse=True)[1][codes]
 
-    def _choose_features(self) -> tuple[str, ...]:
+    def _choose_columns(self) -> tuple[str, ...]:
         task = self._task
         apart = {self.target, name_key(task.id or "")}
         ignored = {name_key(name) for name in task.ignore}
         names = sorted(name_key(name) for name in self.table.names)
         identifiers = [n for n in names if _ID_NAME.fullmatch(n) and n not in apart | ignored]
         if task.features is None:
-            if identifiers:
+            if identifiers and not self.source.genotypes:
                 log.warning("ID columns are not used as features", columns=identifiers)
             unused = apart | ignored | set(identifiers)
             features = [n for n in names if n not in unused and n in (self._offered or names)]
@@ -185,12 +197,7 @@ class Records:
                 )
         if stray := self._categories.difference(features):
             raise FedqError(f"task.categories names `{min(stray)}`, which is not a feature.")
-        if not 0 < len(features) <= MAX_FEATURES:
-            raise FedqError(
-                f"{self.table.path} has {len(features)} feature columns.",
-                f"A job takes 1 to {MAX_FEATURES:,}; task.features chooses them.",
-            )
-        if self._job.private and task.id is None:
+        if self._job.private:
             self._check_one_row_each([name for name in identifiers if name not in features])
         return tuple(features)
 
@@ -198,10 +205,12 @@ class Records:
         """Differential privacy by the row would not cover a patient who has several."""
         for name in identifiers:
             texts, codes = self.table.distinct(name)
-            if len(texts) < (codes >= 0).sum() and not re.search("name|^#?fid|site|hospital", name):
+            units = np.arange(len(codes)) if self.patients is None else self.patients
+            pairs = np.unique((units * len(texts) + codes)[codes >= 0])
+            if len(pairs) > len(texts) and not _GROUP_NAME.search(name):
                 raise FedqError(
-                    f"{self.table.path}: IDs repeat in column `{name}`, but the job protects "
-                    "single rows.",
+                    f"{self.table.path}: IDs repeat in column `{name}`, but the job protects each "
+                    f"{'`' + self._task.id + '`' if self._task.id else 'row'} on its own.",
                     f'Under [task], set id = "{name}" if it names the patient; otherwise '
                     f'ignore = ["{name}"].',
                 )
@@ -223,8 +232,16 @@ class Records:
             self.check_levels(name)
         elif self._task.features is None and len(self.features) > 1 and _is_serial(cells.numbers):
             raise FedqError(
-                f"{self.table.path}: column `{name}` looks like an ID: whole numbers, all different.",
+                f"{self.table.path}: column `{name}` looks like an ID: no number comes twice.",
                 f'Leave it out with ignore = ["{name}"] under [task], or list it in task.features.',
+            )
+
+    def _check_plink_missing(self, name: str) -> None:
+        numbers = self.table.cells(name).numbers
+        if (coded := numbers == -9).any() and not (numbers == -8).any():
+            raise FedqError(
+                f"{self.table.where(name, coded)}: this looks like PLINK's code for missing.",
+                "Write NA instead, or leave the cell empty.",
             )
 
     def _held_out(self) -> NDArray[np.bool_]:
@@ -234,6 +251,8 @@ class Records:
         hashes = np.zeros(self.table.rows, np.uint64)
         if self._task.id is not None:
             hashes = _mix(self._level_hashes(self._task.id))
+        elif self.source.genotypes:
+            hashes = _mix(_hash_texts(self.source.cohort.ids)[:-1])
         else:
             for name in (self.target, *sorted(self.features)):
                 hashes = _mix(hashes + self._cell_hashes(name))
@@ -252,17 +271,23 @@ class Records:
 
     def _level_hashes(self, name: str) -> NDArray[np.uint64]:
         texts, codes = self.table.distinct(name)
-        return np.array([*(zlib.crc32(level_key(t).encode()) for t in texts), 0], np.uint64)[codes]
+        return _hash_texts(texts)[codes]
+
+
+def _hash_texts(texts: list[str]) -> NDArray[np.uint64]:
+    """One more follows, for the code of a missing cell."""
+    return np.array([*(zlib.crc32(level_key(text).encode()) for text in texts), 0], np.uint64)
 
 
 def _is_serial(numbers: Floats) -> bool:
-    """Whole numbers, all different, and either closely packed or all of one length."""
+    """Whole numbers, all different, and closely packed or evenly spread at one length."""
     if len(numbers) < _ENOUGH_TO_JUDGE or not (numbers == np.floor(numbers)).all():
         return False
     low, high = float(numbers.min()), float(numbers.max())
     packed = high - low < len(numbers) ** 2 / 20 or high - low < 1.2 * len(numbers)
-    one_length = 1e5 <= low and high < 1e19 and len(str(int(low))) == len(str(int(high)))
-    return (packed or one_length) and len(np.unique(numbers)) == len(numbers)
+    one_length = 1e5 <= low <= high < 1e15 and len(str(int(low))) == len(str(int(high)))
+    drawn = one_length and numbers.std() > (high - low) / 4.2
+    return (packed or drawn) and len(np.unique(numbers)) == len(numbers)
 
 
 def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:

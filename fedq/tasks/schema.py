@@ -14,7 +14,9 @@ from fedq.errors import FedqError
 from fedq.tables import Table
 from fedq.tasks.levels import bucket, level_key
 from fedq.tasks.network import Examples, Floats, Link, tensor_shapes
+from fedq.tasks.panel import GENOTYPES, Panel
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, Hidden
+from fedq.tasks.sources import Source
 
 FORMAT = 1
 METADATA_KEY = "fedq.schema"
@@ -79,6 +81,8 @@ class Schema(msgspec.Struct, frozen=True):
     target: Column
     features: Annotated[tuple[Column, ...], Meta(max_length=MAX_FEATURES)]
     hidden: Hidden = ()
+    # Their inputs follow the features'.
+    variants: Panel | None = None
     format: int = FORMAT
 
     @property
@@ -90,12 +94,22 @@ class Schema(msgspec.Struct, frozen=True):
     @property
     def sizes(self) -> tuple[int, ...]:
         outputs = self.target.width if self.link == "softmax" else 1
-        return (sum(column.width for column in self.features), *self.hidden, outputs)
+        inputs = sum(column.width for column in self.features) + self.variant_count
+        return (inputs, *self.hidden, outputs)
 
     @property
-    def active_inputs(self) -> int:
-        """How many inputs of one row can be other than zero."""
-        return len(self.features)
+    def variant_count(self) -> int:
+        return len(self.variants.keys) if self.variants else 0
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [column.name for column in self.features] + [GENOTYPES] * bool(self.variants)
+
+    @property
+    def squared_length(self) -> float:
+        """Of a typical row of inputs, with the bias's 1."""
+        divisor = self.variants.divisor if self.variants else 1
+        return 1 + len(self.features) + self.variant_count / divisor**2
 
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: msgspec.json.encode(self).decode()}
@@ -111,17 +125,21 @@ class Schema(msgspec.Struct, frozen=True):
     def fits(self, weights: Weights) -> bool:
         return {name: tensor.shape for name, tensor in weights.items()} == tensor_shapes(self.sizes)
 
-    def inputs(self, table: Table) -> Floats:
-        inputs = np.zeros((self.sizes[0], table.rows), np.float32).T
+    def inputs(self, source: Source) -> Floats:
+        table = source.table
+        # Variants are written in blocks, and features a column at a time.
+        inputs = np.zeros((table.rows, self.sizes[0]), np.float32, "C" if self.variants else "F")
         start = 0
         for column in self.features:
             column.encode(table, inputs[:, start : start + column.width])
             start += column.width
+        if self.variants:
+            source.cohort.encode(self.variants, inputs[:, start:])
         return np.ascontiguousarray(inputs)
 
-    def examples(self, table: Table) -> tuple[Examples, NDArray[np.bool_]]:
+    def examples(self, source: Source) -> tuple[Examples, NDArray[np.bool_]]:
         """Every row, and which of them have a target that the model knows."""
-        target, inputs = self.target, self.inputs(table)
+        table, target, inputs = source.table, self.target, self.inputs(source)
         if target.levels is None:
             numbers = table.numbers(target.name)
             targets = target.standardise(numbers)[:, None]

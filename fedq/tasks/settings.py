@@ -1,6 +1,6 @@
 """The `[task]`, `[training]` and `[evaluation]` tables of a training job."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -23,6 +23,8 @@ class TableTask(Settings, frozen=True, tag_field="kind"):
     categories: Names = ()
     # The column that says whose row it is.
     id: str | None = None
+    # For genotypes: A/T and C/G SNPs can be lined up only if all sites use one strand.
+    palindromes: Literal["drop", "strand"] = "drop"
 
 
 class LinearTask(TableTask, frozen=True, tag="linear"):

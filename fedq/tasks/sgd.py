@@ -17,10 +17,10 @@ _TOLERANCE = 2e-7  # About float32's precision.
 
 @dataclass(frozen=True)
 class Penalty:
-    """l1·Σ|w| + l2/2·Σw² on the weights, and proximal/2·‖θ − start‖² on biases too."""
+    """Σ l1·|θ| + Σ l2·θ²/2 + proximal·‖θ − start‖²/2, with an l1 and an l2 for each of θ."""
 
-    l1: float = 0.0
-    l2: float = 0.0
+    l1: Floats | None = None
+    l2: Floats | None = None
     proximal: float = 0.0
 
     def apply(self, network: Network, start: Floats, learning_rate: float) -> None:
@@ -28,11 +28,11 @@ class Penalty:
         vector = network.vector
         if self.proximal:
             vector += learning_rate * self.proximal * start
-        if self.l1:
-            reach = learning_rate * self.l1 * network.penalised
+        if self.l1 is not None:
+            reach = learning_rate * self.l1
             vector -= np.clip(vector, -reach, reach)
-        if self.l2 or self.proximal:
-            vector /= 1 + learning_rate * (self.l2 * network.penalised + self.proximal)
+        if self.l2 is not None or self.proximal:
+            vector /= 1 + learning_rate * (self.proximal + (0 if self.l2 is None else self.l2))
 
 
 NO_PENALTY = Penalty()

@@ -24,8 +24,17 @@ from fedq.tasks.learner import TableLearner
 from fedq.tasks.messages import Description, Preparation, decode, roles
 from fedq.tasks.network import Examples, Floats
 from fedq.tasks.notes import Note
+from fedq.tasks.panel import (
+    EXACT_COPIES,
+    GENOTYPES,
+    LIST_VARIANTS,
+    NOISED_COPIES,
+    CopiesAsked,
+    Listing,
+)
 from fedq.tasks.records import Records, table_task
 from fedq.tasks.schema import Column, Schema, check_format
+from fedq.tasks.sources import read_source
 
 
 def participant(context: SiteContext) -> "TableSite":
@@ -36,7 +45,8 @@ class TableSite:
     def __init__(self, context: SiteContext) -> None:
         self._context = context
         self._job = job = context.job
-        self._records = Records(job, context.data, context.columns)
+        self._records = Records(job, read_source(context.data, context.folder), context.columns)
+        self._listing = self._list_variants()
         self._roles = roles(table_task(job), self._records.features)
         self._budget = Budget(job)
         self._update = self._budget.update(self._records.samples)
@@ -51,11 +61,15 @@ class TableSite:
             return self._exact_summaries(payload)
         if name == EVALUATE and self._job.evaluation.holdout:
             return self._evaluate(decode(payload, Exam))
+        if name == LIST_VARIANTS and self._listing:
+            return Statement(msgspec.msgpack.encode(self._listing))
+        if name in (EXACT_COPIES, NOISED_COPIES) and self._listing:
+            return self._copies(decode(payload, CopiesAsked).keys, exact=name == EXACT_COPIES)
         raise Rejected("unknown_question")
 
     def learner(self, preparation: bytes) -> TableLearner:
         try:
-            prepared: Preparation = decode(preparation, Preparation)
+            prepared = decode(preparation, Preparation)
         except Rejected:
             raise FedqError(
                 "The aggregator's description of the model is malformed.",
@@ -92,13 +106,26 @@ class TableSite:
                 )
             known = known[: len(known) * 3 // 4]
 
+    def _list_variants(self) -> Listing | None:
+        cohort, palindromes = self._records.source.genotypes, table_task(self._job).palindromes
+        return cohort.listing(palindromes == "strand", self._job.private) if cohort else None
+
+    def _copies(self, keys: tuple[int, ...], exact: bool) -> Contribution:
+        listed = set(self._listing.keys if self._listing else ())
+        if (exact and self._job.private) or not listed.issuperset(keys):
+            raise Rejected("other_variants")
+        totals = self._records.source.cohort.copy_totals(keys, self._records.shares)
+        if exact:
+            return self._once(_fixed_point(totals.ravel()), [GENOTYPES])
+        return self._noised(totals[0], max(len(keys), 1) ** 0.5, self._budget.preparation)
+
     def _check_columns(self, names: Iterable[str]) -> None:
         asked = list(names)
         if len(set(asked)) < len(asked) or not self._roles.keys() >= set(asked):
             raise Rejected("other_columns")
 
     def _noised_summaries(self, payload: bytes) -> Contribution:
-        asked: list[probes.NoisedProbe] = decode(payload, probes.NoisedProbes)
+        asked = decode(payload, probes.NoisedProbes)
         self._check_columns(probe.name for probe in asked)
         if any(isinstance(p, probes.Spelling) and self._roles[p.name] != "label" for p in asked):
             raise Rejected("other_columns")
@@ -110,12 +137,7 @@ class TableSite:
         return Contribution(_fixed_point(noised), charge=charge)
 
     def _exact_summaries(self, payload: bytes) -> Contribution:
-        """A column's figures go into one exact answer only.
-
-        The protocol gives that answer to one set of sites. Were they in a second answer, for
-        another set, the two sums would subtract to one site's figures.
-        """
-        asked: list[probes.ExactProbe] = decode(payload, probes.ExactProbes)
+        asked = decode(payload, probes.ExactProbes)
         self._check_columns(probe.name for probe in asked)
         table, told = self._records.table, []
         for probe in asked:
@@ -126,7 +148,14 @@ class TableSite:
                     raise Rejected("not_a_category") from None
             if isinstance(probe, probes.Levels) or self._records.holds_amounts(probe.name):
                 told.append(probe.name)
-        values = np.concatenate([probe.count(table) for probe in asked])
+        return self._once(np.concatenate([probe.count(table) for probe in asked]), told)
+
+    def _once(self, values: Words, told: list[str]) -> Contribution:
+        """A column's figures go into one exact answer only.
+
+        The protocol gives that answer to one set of sites. Were they in a second answer, for
+        another set, the two sums would subtract to one site's figures.
+        """
         mark = digest("exact summaries", values.tobytes())
         released = Note(self._context.recall, "released", bytes)
         if any(released.entries.get(name, mark) != mark for name in told):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Mapping
+from dataclasses import replace
 
 import msgspec
 
@@ -15,6 +16,8 @@ from fedq.tasks.levels import level_key, spelling
 from fedq.tasks.messages import Description, Preparation, decode, roles
 from fedq.tasks.model import parse_model
 from fedq.tasks.network import initial_weights
+from fedq.tasks.panel import GENOTYPES
+from fedq.tasks.polygenic import choose_panel
 from fedq.tasks.preparation import Preparer
 from fedq.tasks.records import classifies, describes, difference, hidden_layers, table_task
 from fedq.tasks.schema import Column, Schema
@@ -24,14 +27,14 @@ def study(context: StudyContext) -> Study:
     job = context.job
     agreed = _majority(job, context.profiles)
     features = next(iter(agreed.values())).features
+    samples = {site: context.profiles[site].samples for site in agreed}
     if context.earlier_model is None:
         sites = None if len(agreed) == len(context.profiles) else tuple(agreed)
-        schema = yield from _prepare(Preparer(job, sites), agreed, features)
+        schema = yield from _prepare(Preparer(job, sites), agreed, features, samples)
         weights = initial_weights(schema.sizes)
     else:
         schema, weights = _resume(job, context.earlier_model, features)
-    samples = [context.profiles[site].samples for site in agreed]
-    clip, learning_rate = Budget(job).clip_and_learning_rate(schema, samples)
+    clip, learning_rate = Budget(job).clip_and_learning_rate(schema, list(samples.values()))
     preparation = Preparation(schema, clip, learning_rate, summed=context.earlier_model is None)
     return Start(
         weights,
@@ -67,18 +70,24 @@ def _description(profile: Profile) -> Description:
 
 
 def _prepare(
-    preparer: Preparer, agreed: Mapping[str, Description], features: tuple[str, ...]
+    preparer: Preparer,
+    agreed: Mapping[str, Description],
+    features: tuple[str, ...],
+    samples: Mapping[str, int],
 ) -> Generator[Question, Outcome, Schema]:
     job = preparer.job
     task = table_task(job)
     offers = Counter(column for description in agreed.values() for column in set(description.known))
     columns = {column.name: column for column, count in offers.items() if count > len(agreed) / 2}
     wanted = {name: role for name, role in roles(task, features).items() if name not in columns}
+    panel = None
+    if GENOTYPES in features:
+        panel = yield from choose_panel(preparer, samples)
+        preparer = replace(preparer, noised_questions=preparer.noised_questions - 1)
     columns |= yield from preparer.summarise(wanted)
     target = _target(job, columns)
-    schema = Schema(
-        job.kind, target, tuple(columns[name] for name in features), hidden_layers(task)
-    )
+    inputs = tuple(columns[name] for name in features if name != GENOTYPES)
+    schema = Schema(job.kind, target, inputs, hidden_layers(task), panel)
     schema.check_size()
     return schema
 
@@ -111,7 +120,7 @@ def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema
             + ", and this job asks for another.",
             "Give the job the same [task], or start afresh.",
         )
-    if odd := difference([column.name for column in schema.features], features):
+    if odd := difference(schema.feature_names, features):
         raise FedqError(
             f"Compared with the sites' columns, the earlier model {odd}.",
             "Name its columns in task.features, or start afresh.",
