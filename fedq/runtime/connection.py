@@ -11,20 +11,25 @@ import random
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import aiomqtt
 import structlog
-from paho.mqtt.client import MQTTMessage
 
 from fedq.protocol.node import Connected, Disconnected, Event, Received
 from fedq.protocol.transfer import MAX_WINDOW_BYTES
 from fedq.runtime.endpoint import Endpoint
+from fedq.runtime.session import run_session
 
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 30.0
-_ECHO_S = 10.0
+FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 30.0
+ECHO_S = 10.0
+_ECHO_TRIES = 10
+# A connection that ends sooner, as when two clients share an id, does not reset the back-off.
+_STEADY_S = 0.5
 # No honest peer has this much in flight. Past it, only the topic that floods loses messages.
-_TOPIC_BYTES, _ALL_BYTES = 2 * MAX_WINDOW_BYTES, 16 * MAX_WINDOW_BYTES
+TOPIC_BYTES, ALL_BYTES = 2 * MAX_WINDOW_BYTES, 16 * MAX_WINDOW_BYTES
 _MESSAGE_COST_BYTES = 1024
+_REFUSED = 0x80
 
 log = structlog.get_logger()
 
@@ -41,8 +46,8 @@ class Inbox:
 
     def put(self, event: Event) -> None:
         if isinstance(event, Received):
-            cost = len(event.payload) + _MESSAGE_COST_BYTES
-            if self._bytes[event.topic] + cost > _TOPIC_BYTES or self._all_bytes > _ALL_BYTES:
+            cost = len(event.payload) + len(event.topic) + _MESSAGE_COST_BYTES
+            if self._bytes[event.topic] + cost > TOPIC_BYTES or self._all_bytes > ALL_BYTES:
                 self.overflowed += 1
                 return
             self._bytes[event.topic] += cost
@@ -67,48 +72,45 @@ class Connection:
         will: Callable[[], tuple[str, bytes] | None],
         inbox: Inbox,
     ) -> None:
-        self._endpoint, self._identifier, self._will, self._inbox = (
-            endpoint,
-            identifier,
-            will,
-            inbox,
-        )
-        self._subscription, self._echo_topic = subscription, echo_topic
-        self._outgoing: deque[tuple[str, bytes]] = deque()
-        self._queued, self._drained = asyncio.Event(), asyncio.Event()
-        self._up = False
-        self._last_will: tuple[str, bytes] | None = None
         self.problem = "not yet connected"
+        self.longest_retry_s = min(LONGEST_RETRY_S, endpoint.keepalive_s)
+        self._endpoint, self._identifier = endpoint, identifier
+        self._subscription, self._echo_topic = subscription, echo_topic
+        self._will, self._inbox = will, inbox
+        self._outgoing: deque[tuple[str, bytes]] = deque()
+        self._outgoing_bytes: Counter[str] = Counter()
+        self._queued, self._drained = asyncio.Event(), asyncio.Event()
+        self._up_since_s: float | None = None
+        self._last_will: tuple[str, bytes] | None = None
 
     def publish(self, packets: list[tuple[str, bytes]]) -> None:
-        if self._up and packets:
-            self._outgoing += packets
-            self._drained.clear()
-            self._queued.set()
+        """Packets are dropped while there is no connection, or the broker takes none."""
+        for topic, payload in packets:
+            if self._up_since_s is not None and self._outgoing_bytes[topic] < TOPIC_BYTES:
+                self._outgoing.append((topic, payload))
+                self._outgoing_bytes[topic] += len(payload)
+                self._drained.clear()
+                self._queued.set()
 
     async def say_goodbye(self) -> None:
         """A clean disconnection discards the will, so send it by hand, after all else."""
         self.publish([self._last_will] if self._last_will else [])
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
-                while self._up and self._outgoing:
+                while self._outgoing:
                     await self._drained.wait()
 
     async def keep_up(self) -> None:
-        loop, retry_s = asyncio.get_running_loop(), _FIRST_RETRY_S
+        retry_s = FIRST_RETRY_S
         while True:
-            began_s = loop.time()
             try:
                 await self._connect_once()
-            except* (aiomqtt.MqttError, OSError) as errors:
-                problem = str(errors.exceptions[0]) or "no answer in time"
-                if problem != self.problem:
-                    log.warning("no connection", broker=self._endpoint.url, why=problem)
-                self.problem = problem
-            was_up = self._go_down()
-            steady = was_up and loop.time() - began_s > 0.5
-            longest_s = min(_LONGEST_RETRY_S, self._endpoint.keepalive_s)
-            retry_s = _FIRST_RETRY_S if steady else min(retry_s * 1.6, longest_s)
+            except (aiomqtt.MqttError, OSError) as error:
+                if str(error) != self.problem:
+                    log.warning("no connection", broker=self._endpoint.url, why=str(error))
+                self.problem = str(error)
+            steady = self._go_down() > _STEADY_S
+            retry_s = FIRST_RETRY_S if steady else min(retry_s * 1.6, self.longest_retry_s)
             # Jitter, or a broker that comes back is hit by every site at once.
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))
 
@@ -116,60 +118,63 @@ class Connection:
         self._last_will = self._will()
         will = aiomqtt.Will(*self._last_will) if self._last_will else None
         client = self._endpoint.client(self._identifier, will)
-        try:
-            async with client, asyncio.TaskGroup() as tasks:
-                token, echoed = os.urandom(16), asyncio.Event()
-                tasks.create_task(self._read(client, token, echoed))
-                await client.subscribe([(self._subscription, 0), (self._echo_topic, 0)])
-                await self._check_echo(client, token, echoed)
-                log.debug("connected", broker=self._endpoint.url)
-                self._up, self.problem = True, ""
-                self._inbox.put(Connected())
-                await self._write(client)
-        finally:
-            # aiomqtt leaves the socket open when a connection times out or is cancelled.
-            client._client._sock_close()
+        token, echoed = os.urandom(16), asyncio.Event()
+
+        def on_message(topic: str, payload: bytes) -> None:
+            if topic != self._echo_topic:
+                self._inbox.put(Received(topic, payload))
+            elif payload == token:
+                echoed.set()
+
+        await run_session(client, partial(self._converse, client, token, echoed), on_message)
+
+    async def _converse(self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event) -> None:
+        wanted = self._subscription, self._echo_topic
+        granted = await client.subscribe([(topic, 0) for topic in wanted])
+        for topic, code in zip(wanted, granted, strict=False):
+            if code == _REFUSED:
+                raise _not_allowed(f"refused a subscription to {topic}")
+        await self._check_echo(client, token, echoed)
+        log.debug("connected", broker=self._endpoint.url)
+        self._up_since_s, self.problem = asyncio.get_running_loop().time(), ""
+        self._inbox.put(Connected())
+        await self._write(client)
 
     async def _check_echo(
         self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event
     ) -> None:
-        await client.publish(self._echo_topic, token)
-        try:
-            async with asyncio.timeout(_ECHO_S):
-                await echoed.wait()
-        except TimeoutError:
-            raise aiomqtt.MqttError(
-                f"the broker let us in but did not pass on a message to {self._echo_topic}; "
-                "its ACL may not list this party"
-            ) from None
-
-    async def _read(self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event) -> None:
-        def on_message(_client: object, _userdata: object, message: MQTTMessage) -> None:
-            with suppress(UnicodeDecodeError):
-                if message.topic != self._echo_topic:
-                    self._inbox.put(Received(message.topic, bytes(message.payload)))
-                elif message.payload == token:
-                    echoed.set()
-
-        # aiomqtt's own queue has no bound, so messages go around it. Waiting on it still
-        # raises as soon as the connection breaks, which a pending publish does not.
-        client._client.on_message = on_message
-        await anext(client.messages)
+        """A publish that an ACL denies looks successful."""
+        for _ in range(_ECHO_TRIES):
+            await client.publish(self._echo_topic, token)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ECHO_S / _ECHO_TRIES):
+                    await echoed.wait()
+                    return
+        raise _not_allowed(f"did not pass on a message to {self._echo_topic}")
 
     async def _write(self, client: aiomqtt.Client) -> None:
         while True:
             await self._queued.wait()
             while self._outgoing:
+                topic, payload = self._outgoing[0]
                 # The keepalive decides when a slow link is a dead one.
-                await client.publish(*self._outgoing[0], timeout=math.inf)
+                await client.publish(topic, payload, timeout=math.inf)
                 self._outgoing.popleft()
+                self._outgoing_bytes[topic] -= len(payload)
             self._queued.clear()
             self._drained.set()
 
-    def _go_down(self) -> bool:
-        was_up, self._up = self._up, False
+    def _go_down(self) -> float:
+        """Returns how long the connection had been up."""
+        since_s, self._up_since_s = self._up_since_s, None
         self._outgoing.clear()
+        self._outgoing_bytes.clear()
         self._drained.set()
-        if was_up:
-            self._inbox.put(Disconnected())
-        return was_up
+        if since_s is None:
+            return 0.0
+        self._inbox.put(Disconnected())
+        return asyncio.get_running_loop().time() - since_s
+
+
+def _not_allowed(what: str) -> aiomqtt.MqttError:
+    return aiomqtt.MqttError(f"the broker let us in but {what}; its ACL may not list this party")

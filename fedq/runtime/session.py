@@ -1,0 +1,60 @@
+"""One connection of an aiomqtt client, which ends at once and leaves nothing behind.
+
+`async with client` does neither. A pending publish ignores a broken link. Leaving waits ten
+seconds on a stalled link, and then raises an error in place of the cancellation. A connect that
+fails or is cancelled keeps its socket. So this module reaches for three private names:
+aiomqtt's `_client` and `_disconnected`, and paho's `_sock_close`.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import aiomqtt
+from paho.mqtt.client import Client, MQTTMessage
+
+
+async def run_session(
+    client: aiomqtt.Client,
+    converse: Callable[[], Awaitable[None]],
+    on_message: Callable[[str, bytes], None],
+) -> None:
+    """Connect, then `converse` until that ends. A link that breaks raises `MqttError`."""
+    paho, broken = client._client, client._disconnected
+
+    def deliver(_client: object, _userdata: object, message: MQTTMessage) -> None:
+        with suppress(UnicodeDecodeError):  # Of the topic.
+            on_message(message.topic, bytes(message.payload))
+
+    async def connect_and_converse() -> None:
+        await client.__aenter__()
+        await converse()
+
+    paho.on_message = deliver  # Around aiomqtt's own queue, which has no bound.
+    talking = asyncio.create_task(connect_and_converse())
+    try:
+        await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)
+        if broken.done():
+            raise aiomqtt.MqttError(f"the connection broke: {broken.exception()}")
+        talking.result()
+    finally:
+        talking.cancel()
+        broken.cancel()
+        paho.on_connect = paho.on_disconnect = paho.on_socket_register_write = None
+        paho.on_socket_open = _refuse
+        # After aiomqtt's own callbacks, which would otherwise watch a closed socket.
+        asyncio.get_running_loop().call_soon(_close, paho)
+        await asyncio.gather(talking, broken, return_exceptions=True)
+
+
+def _refuse(paho: Client, *_: object) -> None:
+    """The thread that connects cannot be cancelled, and would displace the next connection."""
+    paho.on_socket_close = None
+    paho._sock_close()
+
+
+def _close(paho: Client) -> None:
+    if paho.is_connected():
+        with suppress(OSError):
+            paho.disconnect()  # It is written now, or never.
+    paho._sock_close()

@@ -1,0 +1,1 @@
+"""Scenarios with real processes, a real broker and a real clock."""

@@ -1,0 +1,78 @@
+"""One party of a live run: the process of `fedq run`, slowed down and crashed to order."""
+
+import os
+import random
+import signal
+import time
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+
+from fedq.kinds import _MODULES
+from fedq.protocol.node import Commit, Node, Work
+from fedq.runtime.connection import FIRST_RETRY_S, LONGEST_RETRY_S
+from fedq.runtime.endpoint import Endpoint
+from fedq.runtime.shell import Outputs, Shell
+from fedq.runtime.store import Store
+from fedq_aggregator import service as aggregator_service
+from fedq_scenarios.live.pace import crashing_path, read_pace
+from fedq_scenarios.local import child
+from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
+from fedq_scenarios.simulator.process import training_time_s
+from fedq_sites import service as site_service
+
+LOG_NAME = "log.txt"
+_LEAST_KEEPALIVE_S = 2
+
+
+class PacedShell(Shell):
+    def __init__(
+        self,
+        workspace: Path,
+        node: Node,
+        store: Store,
+        outputs: Outputs,
+        endpoint: Endpoint,
+        federation: str,
+        party: str,
+    ) -> None:
+        pace = read_pace(workspace)
+        keepalive_s = max(_LEAST_KEEPALIVE_S, round(endpoint.keepalive_s / pace.speed))
+        endpoint = replace(endpoint, keepalive_s=keepalive_s)
+        super().__init__(node, store, outputs, endpoint, federation, party)
+        self._connection.longest_retry_s = max(2 * FIRST_RETRY_S, LONGEST_RETRY_S / pace.speed)
+        self._train_s, self._crash = pace.train_s.get(party, 0.0), pace.crash
+        self._crashing, self._chance = crashing_path(workspace), random.Random()
+
+    def _start(self, work: Work) -> None:
+        def at_its_pace() -> object:
+            due_s = time.monotonic() + training_time_s(self._train_s, self._chance)
+            result = work.function()
+            time.sleep(max(0, due_s - time.monotonic()))
+            return result
+
+        super()._start(replace(work, function=at_its_pace) if work.kind == "training" else work)
+
+    async def _commit(self, commit: Commit) -> None:
+        """It may die just before, or just after."""
+        doomed = self._chance.random() < self._crash and self._crashing.exists()
+        if not doomed or self._chance.random() < 0.5:
+            await super()._commit(commit)
+        if doomed:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main(encoded: str) -> None:
+    order = msgspec.json.decode(encoded, type=SiteOrder | AggregatorOrder)
+    folder = Path(order.folder)
+    workspace = folder.parent.parent
+    with (folder / LOG_NAME).open("ab") as log:
+        os.dup2(log.fileno(), 2)
+    for service in site_service, aggregator_service:
+        vars(service)["Shell"] = partial(PacedShell, workspace)
+    # Now, while the scenario's clock waits: a second of imports could be minutes of its time.
+    import_module(_MODULES[read_pace(workspace).kind][isinstance(order, AggregatorOrder)])
+    child.main(encoded)
