@@ -74,7 +74,6 @@ def write_config(federation: Federation) -> bool:
         user=owner_of(folder),
         folder=folder,
         listener=_listener(address),
-        protocol="websockets" if address.websockets else "mqtt",
         packet_bytes=register.broker.chunk_bytes + PACKET_OVERHEAD_BYTES,
     )
     write_file(config, settings.encode())

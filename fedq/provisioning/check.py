@@ -1,8 +1,11 @@
 """`fedq check`: a party's connection, one step at a time."""
 
 import asyncio
+import contextlib
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -17,6 +20,7 @@ from fedq.runtime.probe import probe
 
 WARN_BEFORE = timedelta(days=30)
 _ECHO_S = 3.0
+_LOGIN_RETRIES = 4
 _SLOWEST_BYTES_PER_S = 20_000
 
 # Told each step that passed, and what it found.
@@ -50,15 +54,39 @@ def check_connection(party: Party[Any], passed: Passed) -> None:
         passed("expiry", expiry_warning(party) or f"our certificate lasts until {end:%Y-%m-%d}")
     for step in probe(endpoint):
         passed(*step)
+    _complete(_check_topics(endpoint, member.rosters[-1].federation, member.name, passed))
+
+
+def check_login(endpoint: Endpoint) -> None:
+    """It allows a broker that is still starting a few seconds."""
+
+    async def log_in() -> None:
+        for _ in range(_LOGIN_RETRIES):
+            with contextlib.suppress(aiomqtt.MqttError):
+                async with _client(endpoint):
+                    return
+            await asyncio.sleep(0.5)
+        async with _client(endpoint):
+            return
+
+    _complete(log_in())
+
+
+def _client(endpoint: Endpoint) -> aiomqtt.Client:
+    return endpoint.client(f"fedq-check-{os.urandom(6).hex()}")
+
+
+def _complete(steps: Coroutine[Any, Any, None]) -> None:
     try:
-        asyncio.run(_check_topics(endpoint, member.rosters[-1].federation, member.name, passed))
+        with ThreadPoolExecutor(1) as thread:  # The caller may be inside a notebook's event loop.
+            thread.submit(asyncio.run, steps).result()
     except aiomqtt.MqttError as error:
         raise FedqError(str(error)) from None
 
 
 async def _check_topics(endpoint: Endpoint, federation: str, name: str, passed: Passed) -> None:
     own = topics.echo(federation, name)
-    async with endpoint.client(f"fedq-check-{os.urandom(6).hex()}") as client:
+    async with _client(endpoint) as client:
         passed("login", f"accepted as {endpoint.username or name}")
         if not await _echoes(client, own, 16):
             raise FedqError(
@@ -78,12 +106,15 @@ async def _check_topics(endpoint: Endpoint, federation: str, name: str, passed: 
 
 async def _echoes(client: aiomqtt.Client, topic: str, size: int) -> bool:
     payload = os.urandom(size)
+    await client.subscribe(topic)
+    # A pending publish does not notice that the broker has hung up, but a reader does.
+    sending = asyncio.create_task(client.publish(topic, payload, timeout=math.inf))
     try:
         async with asyncio.timeout(_ECHO_S + size / _SLOWEST_BYTES_PER_S):
-            await client.subscribe(topic)
-            await client.publish(topic, payload, timeout=float("inf"))
             while (await anext(client.messages)).payload != payload:
                 pass
     except (TimeoutError, aiomqtt.MqttError):
         return False
+    finally:
+        sending.cancel()
     return True

@@ -48,7 +48,9 @@ class Register(msgspec.Struct, forbid_unknown_fields=True):
     @property
     def own_broker(self) -> bool:
         """Whether the broker is the Mosquitto that fedq configures, with mutual TLS."""
-        return self.authority is not None and self.broker.ca == self.authority
+        # Mosquitto 2.0 can ignore the address of a WebSocket listener, so fedq writes none.
+        direct = not parse_address(self.broker.url).websockets
+        return direct and self.authority is not None and self.broker.ca == self.authority
 
 
 class Federation(Party[PartySettings]):
@@ -82,7 +84,7 @@ class Federation(Party[PartySettings]):
         if login == "certificate":
             name = f"fedq {register.roster.federation}"
             register.authority = Authority.create(self._authority_key_path, name).pem
-            if ca is None:
+            if ca is None and not parse_address(url).websockets:
                 register.broker = msgspec.structs.replace(terms, ca=register.authority)
         self._certify(register, [AGGREGATOR])
         self._save(register)

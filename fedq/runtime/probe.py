@@ -1,6 +1,7 @@
 """Why a broker cannot be reached. MQTT clients report most of these causes as a time-out."""
 
 import asyncio
+import logging
 import socket
 import ssl
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from fedq.errors import FedqError
 
 if TYPE_CHECKING:
     from fedq.runtime.endpoint import Endpoint
+
+# paho would print each broken socket by itself, in the middle of JSON logs.
+logging.getLogger("mqtt").addHandler(logging.NullHandler())
 
 CONNECT_LIMIT_S = 10
 # Under TLS 1.3 the broker's verdict on a certificate comes after the handshake.

@@ -102,7 +102,9 @@ def run(
 def approve(
     folder: Folder,
     yes: Yes = False,
-    wait: Annotated[bool, typer.Option("--wait", help="If no job is waiting, wait for one.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="If no job is waiting, wait for one.")
+    ] = False,
     release_again: Annotated[
         bool,
         typer.Option(

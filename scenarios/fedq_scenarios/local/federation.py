@@ -1,13 +1,11 @@
 """A whole federation on one machine: a broker, the aggregator and each site, as real processes."""
 
-import asyncio
 import json
 import signal
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +27,6 @@ MOST_RESTARTS = 3
 _POLL_S = 0.1
 # How long sites get to exit by themselves, and so to leave word of their own failures.
 _PARTING_S = 1.5
-_BROKER_TRIES = 6
 
 Summary = dict[str, Any]
 
@@ -175,22 +172,9 @@ class LocalFederation:
 
     def _reach_broker(self) -> None:
         """Parties would wait for a wrong address for ever."""
-        from aiomqtt import MqttError
+        from fedq.provisioning.check import check_login
 
-        endpoint = Federation(self.workspace.folder(AGGREGATOR)).endpoint(self.url)
-
-        async def connect() -> None:
-            for tries_left in reversed(range(_BROKER_TRIES)):
-                try:
-                    async with endpoint.client(f"fedq-check-{time.time_ns()}"):
-                        return
-                except MqttError as error:
-                    if not tries_left:
-                        raise FedqError(str(error)) from None
-                await asyncio.sleep(0.5)
-
-        with ThreadPoolExecutor(1) as thread:  # The caller may be inside an event loop.
-            thread.submit(asyncio.run, connect()).result()
+        check_login(Federation(self.workspace.folder(AGGREGATOR)).endpoint(self.url))
 
     def _attend(self, wait_s: float) -> None:
         exits = self._nursery.exits(wait_s)
