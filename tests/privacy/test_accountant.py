@@ -1,5 +1,7 @@
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -103,12 +105,19 @@ def test_extreme_settings_get_an_answer(rate, noise, steps):
     assert spent > 1000 or noise > 1
 
 
-def test_the_command_goes_both_ways():
-    common = ["privacy", "--rate", 0.01, "--steps", 1000, "--delta", 1e-5]
-    found = json.loads(fedq(*common, "--epsilon", 1.85, "--json").stdout)
+def test_the_command_finds_the_noise_for_a_budget():
+    done = fedq("privacy", "--rate", 0.01, "--steps", 1000, "--epsilon", 1.85, "--json")
+    found = json.loads(done.stdout)
     assert found["noise"] == pytest.approx(1, abs=0.01)
     assert found["epsilon"] <= 1.85
-    assert fedq(*common, "--noise", 1).stdout == "ε = 1.8468 at δ = 1e-05, with noise σ = 1\n"
+
+
+def test_the_manuals_commands():
+    page = (Path(__file__).parents[2] / "docs" / "privacy.md").read_text("utf-8")
+    shown = re.findall(r"^\$ fedq (.*)\n(.*\n)", page, re.MULTILINE)
+    assert shown
+    for command, output in shown:
+        assert fedq(*command.split()).stdout == output
 
 
 @pytest.mark.parametrize(
