@@ -11,6 +11,7 @@ from fedq.privacy.accountant import calibrate
 from fedq.tasks.network import CURVATURE
 from fedq.tasks.schema import Schema
 
+MIN_CLIP = 1e-4  # Far above where float32 rounds coarsely.
 PREPARATION_QUESTIONS = 3
 # Parts of the budget, measured in 1/σ², which is what adds up across Gaussian releases.
 _PREPARATION_SHARE = 0.3
@@ -44,7 +45,7 @@ class Budget:
                 "training.converge takes any number of steps, which no privacy budget covers.",
                 "Set training.steps instead, or privacy.dp = false.",
             )
-        rate = min(1.0, (training.batch_size or _BATCH) / samples)
+        rate = min(1.0, (training.batch_size or max(_BATCH, samples / 20)) / samples)
         steps = training.steps or _STEPS
         statistics = self.plan(None)
         noise = calibrate(
@@ -70,10 +71,11 @@ class Budget:
         reach = math.sqrt(schema.squared_length)
         # Clipping biases the model, so the less noise there is, the less is clipped.
         room = min(max(0.01 / (noise * reach), 0.5), 3.0 if schema.link == "identity" else 1.5)
-        clip = self.job.privacy.clip or room * reach * (2 if schema.hidden else 1)
+        clip = max(self.job.privacy.clip or room * reach * (2 if schema.hidden else 1), MIN_CLIP)
         stable = 0.25 if schema.hidden else 1 / (CURVATURE[schema.link] * (1 + reach))
         # Any faster, and the noise would carry weights far where the loss is flat.
-        quiet = 0.3 / (clip * noise * (training.steps or _STEPS) * training.updates)
+        drift = (0.13 if schema.hidden or schema.link == "identity" else 0.2) * min(1, 5 / reach)
+        quiet = drift / (clip * noise * (training.steps or _STEPS) * training.updates)
         return clip, training.learning_rate or min(stable, quiet)
 
     @property

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedq.errors import FedqError
 from fedq.tables import Table
-from fedq.tasks.levels import MAX_LEVEL_BYTES, level_key, level_order, spelling
+from fedq.tasks.levels import MAX_LEVEL_BYTES, count_figures, in_order, level_key, spelling
 from fedq.tasks.schema import Column
 from fedq.tasks.settings import MAX_LEVELS
 
@@ -23,7 +23,7 @@ Words = NDArray[np.int64]
 _UNITS = 1 << 1074
 _DIGIT_BITS = 56  # It leaves room for the sum of 127 sites.
 _SUM_DIGITS, _SQUARE_DIGITS = 39, 76
-MOMENT_WORDS = 2 + _SUM_DIGITS + _SQUARE_DIGITS
+MOMENT_WORDS = 3 + _SUM_DIGITS + _SQUARE_DIGITS
 
 # An invertible Bloom lookup table: each level is added, times its count, to a cell of each part.
 _PARTS = 4
@@ -32,7 +32,7 @@ _CELL_WORDS = 1 + (_CHECK_BYTES + MAX_LEVEL_BYTES) // 3
 
 
 def moments(table: Table, name: str) -> Words:
-    """The counts of text and of numbers, then the digits of Σx and of Σx²."""
+    """The counts of text, of figures and of numbers, then the digits of Σx and of Σx²."""
     cells = table.cells(name)
     numbers = cells.numbers[~np.isnan(cells.numbers)]
     count, mean, deviation = len(numbers), 0, 0
@@ -45,13 +45,13 @@ def moments(table: Table, name: str) -> Words:
         deviation = _whole(math.ldexp(shifted.std(), power))
     total, squares = count * mean, count * (mean**2 + deviation**2)
     digits = _digits(total, _SUM_DIGITS) + _digits(squares, _SQUARE_DIGITS)
-    return np.array([cells.is_text.sum(), count, *digits], np.int64)
+    return np.array([cells.is_text.sum(), count_figures(table, name), count, *digits], np.int64)
 
 
 def read_moments(name: str, words: Words) -> Column | None:
-    """None if the column holds text."""
-    texts, count, *digits = words.tolist()
-    if texts or count <= 0:
+    """None if the column is more text than figures."""
+    texts, figures, count, *digits = words.tolist()
+    if texts > figures or count <= 0:
         return None if texts else Column(name)
     total, squares = _number(digits[:_SUM_DIGITS]), _number(digits[_SUM_DIGITS:])
     deviation = math.isqrt(max(count * squares - total**2, 0))
@@ -111,8 +111,7 @@ def read_levels(name: str, words: Words, binary: bool = False) -> Column:
             f"Across the sites, column `{name}` has too many different values.",
             f"Recode it to at most {2 if binary else MAX_LEVELS}, or leave it out.",
         )
-    ordered = sorted(spellings.values(), key=lambda text: level_order(text, binary))
-    return Column(name, levels=tuple(ordered))
+    return Column(name, levels=in_order(spellings.values(), binary))
 
 
 def _entry(text: bytes, cells: int) -> tuple[list[int], Words]:

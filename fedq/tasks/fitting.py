@@ -23,10 +23,10 @@ _NETWORK_BATCH = 64
 _NETWORK_LEARNING_RATE = 0.1
 
 
-def penalty_for(schema: Schema, training: Training, ridge: float = 0.0) -> sgd.Penalty:
-    """Biases are not penalised. `ridge` is the least L2 penalty."""
-    l1, l2, panel = training.l1, max(training.l2, ridge), schema.variants
-    if not (l1 or l2 or panel):
+def penalty_for(schema: Schema, training: Training, ridge: float | None = None) -> sgd.Penalty:
+    """Biases are not penalised. With a `ridge`, that is the least L2, and variants get theirs."""
+    l1, l2, panel = training.l1, max(training.l2, ridge or 0), schema.variants
+    if not (l1 or l2) and ridge is None:
         return sgd.Penalty(proximal=training.proximal)
     strengths = []
     for strength, power in ((l1, 1), (l2, 2)):
@@ -81,7 +81,7 @@ class Fitter:
             steps, batch = steps or _NETWORK_STEPS, batch or _NETWORK_BATCH
             rate = rate or _NETWORK_LEARNING_RATE
         else:
-            horizon = _HORIZON[self._link] * max(1, _USUAL_UPDATES / self._training.updates)
+            horizon = self._horizon
             most = rate or self._rate(network) * self._damping(batch)
             steps = steps or min(math.ceil(horizon / most), _MAX_LINEAR_STEPS)
             rate = most if rate or self._training.steps else min(most, horizon / steps)
@@ -98,6 +98,16 @@ class Fitter:
         if not np.isfinite(network.vector).all():
             raise FedqError("Training diverged.", "Lower training.learning_rate, or leave it out.")
         return network.weights
+
+    @property
+    def _horizon(self) -> float:
+        training, panel = self._training, self._schema.variants
+        horizon = _HORIZON[self._link] * max(1, _USUAL_UPDATES / training.updates)
+        if panel and not (training.l1 or training.l2):
+            # Stopping early does what the ridge would. A penalty would do more, since each site
+            # applies all of it, but has too few people to pull back.
+            return min(horizon, panel.divisor**2 / max(panel.ridge, 1e-9) / training.updates)
+        return horizon
 
     def _damping(self, batch: int | None) -> float:
         """A small batch bends more sharply than the whole table."""

@@ -2,8 +2,12 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 
-from fedq.tables import name_key
+import numpy as np
+
+from fedq.tables import Table, name_key
+from fedq.tables.table import TRUTH
 
 MAX_LEVEL_BYTES = 120
 BUCKETS = 512
@@ -16,6 +20,10 @@ BINARY_WORDS = (
     ("negative", "positive"),
     ("neg", "pos"),
     ("control", "case"),
+    ("unaffected", "affected"),
+    ("absent", "present"),
+    ("benign", "malignant"),
+    ("alive", "dead"),
 )
 _BINARY = {word: str(side) for pair in BINARY_WORDS for side, word in enumerate(pair)}
 # Each has a bucket to itself, so under noise it needs no spelling out.
@@ -29,6 +37,16 @@ def as_number(text: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) and "_" not in text and "e" not in text.lower() else None
+
+
+def count_figures(table: Table, name: str) -> int:
+    """How many cells are numbers, apart from those that are so only as yes or no."""
+    numbers = table.cells(name).numbers
+    count = int((~np.isnan(numbers)).sum())
+    if ((numbers == 0) | (numbers == 1)).sum() > count / 2:
+        texts, codes = table.distinct(name)
+        count -= int(np.array([*(text.lower() in TRUTH for text in texts), False])[codes].sum())
+    return count
 
 
 def spelling(text: str) -> str:
@@ -45,10 +63,14 @@ def level_key(text: str, binary: bool = False) -> str:
     return _BINARY.get(key, key) if binary else key
 
 
-def level_order(text: str, binary: bool = False) -> tuple[float, str]:
-    key = level_key(text, binary)
-    number = as_number(key)
-    return math.inf if number is None else number, key
+def in_order(texts: Iterable[str], binary: bool) -> tuple[str, ...]:
+    """Numbers by value, then words by the alphabet; no comes before yes."""
+
+    def place(text: str) -> tuple[float, str]:
+        number = as_number(key := level_key(text, binary))
+        return math.inf if number is None else number, key
+
+    return tuple(sorted(texts, key=place))
 
 
 def bucket(text: str) -> int:

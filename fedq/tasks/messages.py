@@ -8,6 +8,7 @@ from msgspec import Meta
 from fedq.errors import Rejected
 from fedq.settings import Positive
 from fedq.tables import name_key
+from fedq.tasks.budget import MIN_CLIP
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.records import classifies
 from fedq.tasks.schema import Column, Schema
@@ -30,7 +31,7 @@ class Description(msgspec.Struct, frozen=True):
 class Preparation(msgspec.Struct, frozen=True):
     schema: Schema
     # For DP-SGD. Any values are equally private, since the noise follows the clip.
-    clip: Annotated[float, Meta(ge=1e-4, le=1e15)] = 1.0
+    clip: Annotated[float, Meta(ge=MIN_CLIP, le=1e15)] = 1.0
     learning_rate: Positive = 1.0
     # Whether the summaries came from this federation's sums, and so are worth keeping.
     summed: bool = True

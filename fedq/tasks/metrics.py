@@ -45,9 +45,13 @@ def in_target_units(schema: Schema, loss: float) -> float:
 
 
 def measure(schema: Schema, weights: Weights, examples: Examples) -> dict[str, float]:
+    scores = Network(weights, schema.link).scores(examples.inputs)
+    return measure_scores(schema, scores, examples)
+
+
+def measure_scores(schema: Schema, scores: Floats, examples: Examples) -> dict[str, float]:
     if not len(examples):
         return {}
-    scores = Network(weights, schema.link).scores(examples.inputs)
     loss = float(row_losses(schema.link, scores, examples.targets).mean())
     metrics = {"loss": in_target_units(schema, loss)}
     if schema.link == "identity":

@@ -11,9 +11,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedq.errors import FedqError
-from fedq.tasks.levels import BINARY_WORDS, COMMON_LEVELS, bucket, level_key, level_order
+from fedq.tasks.levels import BINARY_WORDS, COMMON_LEVELS, as_number, bucket, in_order, level_key
 from fedq.tasks.network import Floats
-from fedq.tasks.probes import EDGES, POWERS, Buckets, NoisedProbe, Spelling, Survey, Window
+from fedq.tasks.probes import (
+    EDGES,
+    POWERS,
+    SPELLED_BYTES,
+    Buckets,
+    NoisedProbe,
+    Spelling,
+    Survey,
+    Window,
+)
 from fedq.tasks.schema import Column
 from fedq.tasks.settings import MAX_LEVELS
 
@@ -64,18 +73,28 @@ def _find_window(
     near = np.arange(max(peak - 4, 0), min(peak + 5, len(EDGES)))
     counts = signed[:, near]
     bar = np.where(np.abs(near - peak) <= 1, 2.2, 3.2) * noise
-    used = counts > np.maximum(bar, 0.01 * counts.max())
+    used = counts > np.maximum(bar, max(_bar_beside(counts, noise), 0.01 * counts.max()))
     ends = np.array([[1.0], [-1.0]]) * EDGES[near]
-    bounds = [*ends[used], *ends[used] / 4, *([0.0] if zeros > 2.5 * noise else [])]
+    bounds = [
+        *ends[used],
+        *ends[used] / 4,
+        *([0.0] if zeros > max(2.5 * noise, _bar_beside(counts, noise)) else []),
+    ]
     rows = counts[used].sum() + max(zeros, 0)
     low, high = float(min(bounds)), float(max(bounds))
     return (0.0 if low > 0 and high == 1 else low), high, float(rows)
 
 
+def _bar_beside(counts: Floats, noise: float) -> float:
+    """Next to a very full bin, one stray bin would swamp the column's true spread."""
+    return min(4.2 * noise, 0.15 * float(counts.max()))
+
+
 def _locate(counts: Counts) -> tuple[float, float]:
     """The mean and the deviation, in bins. Bins that may be only noise are left out."""
     values, size = counts.values, len(counts.values)
-    clear = values > math.sqrt(2 * math.log(size) + 2) * counts.noise
+    bar = math.sqrt(2 * math.log(size) + 2) * counts.noise
+    clear = values > max(bar, _bar_beside(values, counts.noise))
     beside = np.convolve(clear, [1, 1, 1], "same") > 0
     mass = values.clip(0) * beside
     if mass.sum() <= max(values.sum(), 0) / 2:
@@ -100,28 +119,38 @@ def labels(name: str, weight: float, binary: bool) -> Inquiry:
     if counts is None:
         raise _unknown_labels(name)
     strength = counts.values / counts.noise
-    found: dict[int, str] = {}
-    candidates = [int(i) for i in np.argsort(-strength)[:MAX_LEVELS] if strength[i] > 3.5]
-    if binary:
-        candidates = [index for index in candidates if strength[index] > 4.5]
-    found |= {i: COMMON_LEVELS[i] for i in candidates if i < len(COMMON_LEVELS)}
-    words = tuple(i for i in candidates if not found.get(i, "").lstrip("-").isdigit())
-    if words and (spelled := (yield Spelling(name, 2 * weight, words))):
-        for index, digits in zip(words, spelled.values.reshape(len(words), -1, 16), strict=True):
-            found |= _spell(index, digits)
-    if any(strength[index] > 5 for index in candidates if index not in found):
-        raise _unknown_labels(name)
+    fullest = np.argsort(-strength)[:MAX_LEVELS].tolist()
+    likely = [index for index in fullest if strength[index] > (4.5 if binary else 3.5)]
+    found = yield from _spell_out(name, weight, {index: strength[index] > 5 for index in likely})
     # The commonest spelling of each stands for it.
-    names = list(
-        {level_key(found[i], binary): found[i] for i in candidates[::-1] if i in found}.values()
-    )
+    names = [*{level_key(found[i], binary): found[i] for i in likely[::-1] if i in found}.values()]
     if binary and len(names) < 2:
         names = _complete_pair(names[0] if names else "1", strength)
     if len(names) < 2:
         raise _unknown_labels(name)
-    return Column(
-        name, levels=tuple(sorted(names, key=lambda t: level_order(t, binary))), noised=True
-    )
+    return Column(name, levels=in_order(names, binary), noised=True)
+
+
+def _spell_out(
+    name: str, weight: float, certain: dict[int, bool]
+) -> Generator[NoisedProbe, Counts | None, dict[int, str]]:
+    """The text of each bucket. One that is not `certain` to be in use may go without."""
+    found = {index: COMMON_LEVELS[index] for index in certain if index < len(COMMON_LEVELS)}
+    # Common words are spelled out too, for their letter case.
+    words = tuple(index for index in certain if as_number(found.get(index, "")) is None)
+    evidence = np.zeros((len(words), 2 * SPELLED_BYTES, 16))
+    unread = [index for index in certain if certain[index] and index not in found]
+    weight *= 2.5 if unread else 1.0
+    while words and (counts := (yield Spelling(name, weight, words))):
+        evidence += counts.values.reshape(evidence.shape) / counts.noise**2
+        for index, digits in zip(words, evidence, strict=True):
+            found |= _spell(index, digits)
+        if not (unread := [index for index in unread if index not in found]):
+            break
+        weight *= 3
+    if unread:
+        raise _unknown_labels(name)
+    return found
 
 
 def _spell(index: int, digits: Floats) -> dict[int, str]:
@@ -143,5 +172,5 @@ def _complete_pair(label: str, strength: Floats) -> list[str]:
 def _unknown_labels(name: str) -> FedqError:
     return FedqError(
         f"The labels of `{name}` are too rare to be read through the privacy noise.",
-        'State them under [task], such as labels = ["benign", "malignant"].',
+        'State them under [task], such as labels = ["mild", "severe"].',
     )

@@ -38,7 +38,7 @@ class Panel(Listing, frozen=True):
     # Inputs are standardised and then divided by this, so that together the variants take the
     # same step size as a covariate. Penalties apply to the standardised ones.
     divisor: Annotated[float, Meta(ge=1, le=1e6)]
-    # The L2 penalty of a job that sets none.
+    # The L2 penalty that suits the variants, for a job that sets none.
     ridge: Annotated[float, Meta(ge=0, le=1e9)]
 
     def __post_init__(self) -> None:

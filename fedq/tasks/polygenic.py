@@ -34,7 +34,7 @@ def choose_panel(
     ridge = len(shared.keys) / sum(samples.values())
     rounded = tuple(means.clip(0, 2).round(4).tolist())
     return Panel(
-        shared.keys, shared.names, shared.alleles, rounded, max(1, 4 * ridge) ** 0.5, ridge
+        shared.keys, shared.names, shared.alleles, rounded, max(1, 16 * ridge) ** 0.5, ridge
     )
 
 

@@ -32,13 +32,14 @@ class Preparer:
     noised_questions: int = PREPARATION_QUESTIONS
 
     def summarise(self, roles: Mapping[str, Role]) -> _Summaries:
+        roles = dict(roles)
         found = {} if self.job.private else (yield from self._exactly(roles))
         rest = {name: role for name, role in roles.items() if name not in found}
         if rest and not self.job.private:
             log.warning("exact sums are not to be had, so scaling comes from noised ones")
         return found | (yield from self._under_noise(rest))
 
-    def _exactly(self, roles: Mapping[str, Role]) -> _Summaries:
+    def _exactly(self, roles: dict[str, Role]) -> _Summaries:
         """One question, and a second if the first finds text in columns taken for amounts."""
         found: dict[str, Column] = {}
         asked = [self._exact_probe(name, role) for name, role in roles.items()]
@@ -52,6 +53,8 @@ class Preparer:
                     found[probe.name] = exact.read_levels(probe.name, words, binary)
                 elif column := exact.read_moments(probe.name, words):
                     found[probe.name] = column
+                else:
+                    roles[probe.name] = "category"
             asked = [Levels(probe.name) for probe in asked if probe.name not in found]
         return found
 

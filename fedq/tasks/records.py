@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedq.errors import FedqError
 from fedq.job import Job
 from fedq.tables import name_key
-from fedq.tasks.levels import MAX_LEVEL_BYTES, as_number, level_key
+from fedq.tasks.levels import MAX_LEVEL_BYTES, count_figures, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Schema
@@ -116,7 +116,8 @@ class Records:
                 f"Compared with the job's model, {self.table.path} {odd}.",
                 "Give every site the same columns, or name the shared ones in task.features.",
             )
-        labels_fit = schema.link != "logistic" or schema.target.width == 2
+        most = 2 if schema.link == "logistic" else MAX_LEVELS
+        labels_fit = schema.link == "identity" or 2 <= schema.target.width <= most
         if not (describes(self._task, schema) and labels_fit):
             raise FedqError("The aggregator sent another model than the job describes.")
         schema.check_size()
@@ -221,9 +222,7 @@ class Records:
             return
         cells = self.table.cells(name)
         if cells.is_text.any():
-            texts, codes = self.table.distinct(name)
-            numeric = np.array([*(as_number(text) is not None for text in texts), False])[codes]
-            if numeric.sum() > cells.is_text.sum():
+            if count_figures(self.table, name) > cells.is_text.sum():
                 raise FedqError(
                     f"{self.table.where(name, cells.is_text)}: text in a column of numbers.",
                     "Correct the cell or leave it empty. If the column holds codes, "

@@ -52,6 +52,11 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
         texts, codes = table.distinct(self.name)
         keys = [f"#{bucket(text)}" if self.noised else level_key(text) for text in texts]
         found = _look_up(keys, [level_key(level) for level in self.levels])[codes]
+        if len(set(keys)) > 1 and (found < 0).all() and not self.noised:
+            raise FedqError(
+                f"{table.path}: column `{self.name}` has none of the model's levels.",
+                f"Code it as the other sites do: {', '.join(self.levels[:10])}.",
+            )
         out[found >= 0, found[found >= 0]] = 1
 
     def standardise(self, numbers: Floats, reach: float = _REACH) -> Floats:
@@ -61,7 +66,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def _numbers(self, table: Table) -> Floats:
         cells = table.cells(self.name)
-        if self.noised and cells.is_text.any():
+        unseen = (self.center, self.scale) == (0, 1)
+        if self.noised and cells.is_text.any() and (unseen or np.isin(cells.numbers, (0, 1)).any()):
             # Noise can hide a column's words, such as the rare `unknown` among yes and no.
             texts, _ = table.distinct(self.name)
             if not any(text.lstrip("+-<>=.")[:1].isdigit() for text in texts):

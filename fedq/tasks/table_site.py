@@ -163,10 +163,8 @@ class TableSite:
         return Contribution(values, notes=released.adding(dict.fromkeys(told, mark)))
 
     def _evaluate(self, exam: Exam) -> Contribution:
-        try:
-            _, held_out = self._examples(exam.schema)
-        except FedqError:
-            raise Rejected("other_columns") from None
+        # A schema that does not fit ends the job here. Refusals would answer questions for free.
+        _, held_out = self._examples(exam.schema)
         totals = exam.tally(held_out)
         if exam.team is None:
             return self._noised(totals, exam.sensitivity, self._budget.evaluation)

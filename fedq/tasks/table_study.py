@@ -21,6 +21,7 @@ from fedq.tasks.polygenic import choose_panel
 from fedq.tasks.preparation import Preparer
 from fedq.tasks.records import classifies, describes, difference, hidden_layers, table_task
 from fedq.tasks.schema import Column, Schema
+from fedq.tasks.settings import ClassTask
 
 
 def study(context: StudyContext) -> Study:
@@ -94,11 +95,11 @@ def _prepare(
 
 def _target(job: Job, columns: Mapping[str, Column]) -> Column:
     task = table_task(job)
-    name, stated = name_key(task.target), getattr(task, "labels", None)
+    name, stated = name_key(task.target), _stated_labels(job)
     if not classifies(task):
         return columns[name]
     binary = job.kind == "logistic"
-    labels = tuple(spelling(str(x)) for x in stated) if stated else columns[name].levels or ()
+    labels = stated or columns[name].levels or ()
     distinct = len({level_key(label, binary) for label in labels})
     if distinct < max(len(labels), 2) or (binary and distinct > 2):
         raise FedqError(
@@ -107,6 +108,11 @@ def _target(job: Job, columns: Mapping[str, Column]) -> Column:
             "Check task.target and task.labels, and that every site codes the labels alike.",
         )
     return Column(name, levels=labels) if stated else columns[name]
+
+
+def _stated_labels(job: Job) -> tuple[str, ...]:
+    stated = job.task.labels if isinstance(job.task, ClassTask) else None
+    return tuple(spelling(str(label)) for label in stated or ())
 
 
 def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema, Weights]:
@@ -125,4 +131,6 @@ def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema
             f"Compared with the sites' columns, the earlier model {odd}.",
             "Name its columns in task.features, or start afresh.",
         )
+    if _stated_labels(job) not in ((), schema.target.levels):
+        raise FedqError("The earlier model has other labels.", "Leave out task.labels.")
     return schema, model.weights
