@@ -62,11 +62,16 @@ class Catalogue:
     clashes: pl.DataFrame
     # The sites that the study went on without, and why.
     missing: dict[str, str] = field(default_factory=dict)
-    summed: bool = False
+    # What the study could re-form from. Emptied once a sum is released, when it no longer can.
+    listings: dict[str, Listing] = field(default_factory=dict, repr=False)
 
     @property
     def sites(self) -> tuple[str, ...]:
         return tuple(self.tally.holders)
+
+    @property
+    def summed(self) -> bool:
+        return not self.listings
 
     @property
     def census_id(self) -> bytes:
@@ -76,13 +81,14 @@ class Catalogue:
         """The sum of `size` words over all of `sites`, or `MissingSitesError`."""
         outcome = yield Question(name, payload, self.sites)
         if isinstance(outcome, Unanswered):
-            self.summed |= outcome.released
+            if outcome.released:
+                self.listings.clear()
             raise MissingSitesError(outcome, "sums that include them have already been released")
         if not isinstance(outcome, Sum):
             raise BrokenInvariantError("a sum was answered with statements")
         if outcome.values.size != size:
             raise FedqError("The sites' sums have the wrong size.", "Run one version of fedq.")
-        self.summed = True
+        self.listings.clear()
         return outcome.values
 
 
@@ -97,7 +103,7 @@ def conduct(
             catalogue = _catalogue(listings, settings, context.job.groups.min_size)
         except Rejected:
             raise FedqError("A site's list of variants is damaged.") from None
-        catalogue.missing = missing
+        catalogue.missing, catalogue.listings = missing, listings
         try:
             return (yield from analyse(catalogue))
         except MissingSitesError as error:
