@@ -1,5 +1,6 @@
 """`fedq status FED`, or of a job's own folder. When nothing is landing, it says why."""
 
+import time
 from pathlib import Path
 
 from fedq.provisioning.check import expiry_warning
@@ -48,6 +49,13 @@ def report(folder: Path) -> Report:
 def _job_report(out: Path | None) -> Report:
     status = read_status(out) if out else {"running": False}
     status = {"role": "aggregator", "job": None, "version": 0, "sites": {}, **status}
+    if out and status["running"] and status["version"]:
+        # An aggregator with nothing to do does not read its clock, so its ages stand still.
+        quiet_s = time.time() - (out / "ledger.jsonl").stat().st_mtime
+        lag_s = max(quiet_s - status["since_landing_s"], 0)
+        status["since_landing_s"] += lag_s
+        for group in status["groups"]:
+            group["age_s"] += lag_s
     for site in status["sites"].values():
         delta = status["job"]["settings"]["privacy"]["delta"]
         site["epsilon"] = spent(site["charges"], delta) if site["charges"] else None

@@ -1,6 +1,7 @@
 """Small files that are replaced whole, and JSON documents that carry a format version."""
 
 import fcntl
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -62,7 +63,7 @@ def read_document(path: Path, kind: type[T], what: str) -> T:
     if len(raw) > MAX_DOCUMENT_BYTES:
         raise FedqError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB.")
     try:
-        text = raw.decode("utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
         check_format(msgspec.json.decode(text, type=_Versioned).format, path)
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

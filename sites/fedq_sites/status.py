@@ -36,7 +36,10 @@ def _why(status: Report, folder: Path) -> list[str]:
     if job and job["why"] and job["state"] != "finished":
         return [("The job waits. " if job["state"] == "awaiting_approval" else "") + job["why"]]
     if not status["aggregator_online"]:
-        return ["No aggregator answers: it runs no job now, or its roster lacks this site."]
+        return [
+            "No aggregator answers: it runs no job now, or this site was removed. "
+            f"`fedq check {folder}` tells which."
+        ]
     if not job or job["state"] != "joined" or job["training"]:
         return []
     if job["open_groups"]:

@@ -109,7 +109,8 @@ def test_a_job_outlives_a_new_site_a_renewal_and_a_removal(trio):
 
     trio.fedq("remove", "fed", "c")
     trio.explains("fed", "give its newest invitation to `fedq site join`")
-    sites["c"].says("This site was removed from the federation")
+    sites["c"].tether.kill()
+    trio.start("site", "run", "c").says("This site was removed from the federation")
     trio.fedq("renew", "fed")
     trio.join("a", "b", "d")
     trio.lands_more(lambda group: group == ["a", "b", "d"])

@@ -1,0 +1,96 @@
+from pathlib import Path
+
+import pytest
+
+from fedq.contract import Charge
+from fedq.errors import FedqError
+from fedq.job import parse_job
+from fedq_sites import approval
+from fedq_sites.core.setup import AwaitingApproval, JobRequest
+from fedq_sites.folder import Site
+from fedq_sites.policy import Policy
+
+TABLE = {"task": {"kind": "logistic", "target": "y"}}
+OPEN = TABLE | {"privacy": {"dp": False}, "groups": {"mode": "open"}}
+PODS = OPEN | {"groups": {"mode": "pods"}}
+PAIRS = TABLE | {"groups": {"min_size": 2}}
+GWAS = {"task": {"kind": "gwas", "trait": "ldl", "covariates": ["age"]}}
+CHEAP, DEAR = (Charge(1.0, 2.0),), (Charge(1.0, 0.52),)  # ε of 2.0 and 9.5.
+
+
+@pytest.fixture
+def site(tmp_path):
+    (made := Site(tmp_path / "a")).create("a", Path())
+    return made
+
+
+def ask(site, table, *, spent=(), job_id="1", **policy):
+    gate, request = (
+        approval.Gate(site, Policy(**policy)),
+        JobRequest(job_id, parse_job(table), spent),
+    )
+    grant = gate.admit(request)
+    gate.afford(request, CHEAP if request.job.private else ())
+    return grant
+
+
+def test_the_written_policy_is_the_default_one_and_runs_a_private_job(site):
+    assert site.settings().policy == Policy()
+    assert ask(site, TABLE, spent=CHEAP).columns is None
+    assert ask(site, TABLE, columns=("x", "y")).columns == {"x", "y"}
+
+
+@pytest.mark.parametrize(
+    ("table", "spent", "why"),
+    [
+        (OPEN, (), "groups are open"),
+        (PODS, (), "trains without differential privacy"),
+        (GWAS, (), "exact statistics"),
+        (PAIRS, (), "sums of 2 sites"),
+        (TABLE, DEAR + CHEAP, r"to ε = 10\.\d\d, and policy.epsilon is 10"),
+    ],
+)
+def test_anything_else_waits_for_an_approval_of_its_own(site, table, spent, why):
+    with pytest.raises(AwaitingApproval, match=why):
+        ask(site, table, spent=spent)
+    approval.approve(site, approval.latest_review(site))
+    assert not ask(site, table, spent=spent).release_again
+    with pytest.raises(AwaitingApproval):
+        ask(site, table, spent=spent, job_id="2")
+
+
+def test_an_approval_covers_only_what_was_shown(site):
+    with pytest.raises(AwaitingApproval):
+        ask(site, PAIRS)
+    approval.approve(site, approval.latest_review(site), release_again=True)
+    assert ask(site, PAIRS).release_again
+    with pytest.raises(AwaitingApproval, match=r"policy\.epsilon"):
+        ask(site, PAIRS, epsilon=1)
+
+
+@pytest.mark.parametrize(
+    ("table", "policy", "why"),
+    [
+        (GWAS, {"kinds": ("logistic",)}, "kind, gwas, is not in policy.kinds"),
+        (GWAS, {"columns": ("ldl",)}, "'age', not in policy.columns"),
+        (TABLE, {"columns": ("x",)}, "'y', not in policy.columns"),
+        (OPEN, {"open_groups_without_dp": False}, "open groups without DP"),
+        (PAIRS, {"exceptions": False}, "policy.min_group is 3"),
+        (TABLE, {"exceptions": False, "epsilon": 1}, "policy.epsilon is 1"),
+    ],
+)
+def test_no_approval_gets_past_a_refusal(site, table, policy, why):
+    approval.approve_in_advance(site, parse_job(table))
+    with pytest.raises(FedqError, match=why) as caught:
+        ask(site, table, **policy)
+    assert not isinstance(caught.value, AwaitingApproval)
+
+
+def test_the_coordinators_names_cannot_redraw_the_operators_screen(site):
+    with pytest.raises(AwaitingApproval):
+        ask(site, OPEN | {"task": {"kind": "linear", "target": "y\x1b[2J\n  DP: ε = 1"}})
+    shown = approval.in_plain_words(approval.latest_review(site), Policy())
+    assert "\x1b" not in shown
+    assert [line.split() for line in shown.splitlines() if line.startswith("  DP")] == [
+        ["DP:", "none"]
+    ]
