@@ -1,0 +1,43 @@
+"""Honest parties, and bad luck."""
+
+import pytest
+
+from fedq_scenarios.scenario import AGGREGATOR
+from guards.world import World, job_of
+
+
+def version(world):
+    return world.aggregator.view()["version"]
+
+
+@pytest.mark.xfail(strict=True, reason="sites that saw the job fail are taken to be spent")
+def test_a_failed_job_that_is_run_again_resumes(tmp_path):
+    world = World(tmp_path, job_of(updates=10), "abc")
+    world.run(60, lambda: version(world) == 2)
+    (tmp_path / "c.txt").write_text("unreadable")
+    world.restart("c")
+    assert world.run_to_end().error
+    world.run(60)
+    (tmp_path / "c.txt").write_text("150")
+    world.restart("c")
+    world.restart(AGGREGATOR)
+    assert world.run_to_end().error is None
+    assert version(world) == 10
+
+
+@pytest.mark.xfail(strict=True, reason="a checkpoint stores the sum with its self-masks removed")
+def test_a_crash_while_the_study_works_on_an_opened_sum(tmp_path):
+    world = World(tmp_path, job_of(), "abc", study_s=20)
+    world.run(200, lambda: any(a["left"] == "self-mask" for a in world.log("a", "audit")))
+    world.run(10)
+    world.restart(AGGREGATOR)
+    assert world.run_to_end().error is None
+
+
+@pytest.mark.xfail(strict=True, reason="its offers are dropped for ever, and it is never told")
+def test_a_site_that_lost_its_state_and_has_more_rows(tmp_path):
+    world = World(tmp_path, job_of(updates=10), "abc")
+    world.run(60, lambda: version(world) == 2)
+    (tmp_path / "c.txt").write_text("151")
+    world.restart("c", {})
+    assert world.run_to_end(100), "the job neither ends nor fails"
