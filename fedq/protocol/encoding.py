@@ -2,17 +2,19 @@
 
 A group's sum is the sample-weighted mean of its members' values. Each tensor has a public
 range, and a member may use only its own weight's share of the ring, so the sum cannot wrap.
-Values beyond the range are clipped, and a masked flag for the tensor says so. Statistics and
-flags are always 32 bits wide.
+Values beyond the range are clipped, and a masked flag for the tensor says so. Another says
+that a statistic was left as it was, so that a frozen one stays exact. Statistics and flags are
+always 32 bits wide.
 
 Every step is an exactly rounded operation, so a stored update gives the same words on any
 machine: the same masks never cover different data.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,16 @@ from fedq.protocol.masks import Fill, Frame
 from fedq.protocol.node import Array
 
 DITHER_PERIOD = 1 << 16
+# A tensor's flag word sums to: members that clipped, plus this times those that left it alone.
+UNCHANGED = 1 << 8
+
+
+class Values(NamedTuple):
+    """An update before it is weighted and encoded."""
+
+    flat: Array
+    peaks: Sequence[float]
+    unchanged: Collection[int] = ()
 
 
 @cache
@@ -65,13 +77,13 @@ class Encoder:
     def __init__(
         self,
         grid: Grid,
-        values: Array,
-        peaks: Sequence[float],
+        values: Values,
         weight: float,
         staleness_weight: float,
         dither_start: int,
     ) -> None:
-        self._grid, self._values, self._weight, self._start = grid, values, weight, dither_start
+        self._grid, self._weight, self._start = grid, weight, dither_start
+        self._values, peaks, self._unchanged = values
         layout = grid.layout
         self._stops = [span.stop for span in layout.spans]
         scales = [1.0 if tensor.statistic else staleness_weight for tensor in layout.tensors]
@@ -82,7 +94,9 @@ class Encoder:
     @property
     def fills(self) -> list[Fill]:
         def flags(index: int, words: Array) -> None:
-            words[:] = self._clipped[index : index + words.size]
+            every = np.array(self._clipped, words.dtype)
+            every[list(self._unchanged)] += UNCHANGED
+            words[:] = every[index : index + words.size]
 
         statistics = self._grid.layout.parameters
         return [self._fill, lambda index, words: self._fill(statistics + index, words), flags]

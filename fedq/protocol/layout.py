@@ -30,6 +30,8 @@ class Tensor(msgspec.Struct, frozen=True, array_like=True):
 
 class Layout(msgspec.Struct, frozen=True, dict=True):
     tensors: Annotated[tuple[Tensor, ...], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
+    # Whether the vector is float64, as for float64 tensors and for large integers.
+    wide: bool
 
     @classmethod
     def of(cls, weights: Weights, statistics: frozenset[str] = frozenset()) -> "Layout":
@@ -39,7 +41,15 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             )
             for name, value in weights.items()
         ]
-        layout = cls(tuple(sorted(tensors, key=lambda tensor: tensor.statistic)))
+        integers = {name: peak(w) for name, w in weights.items() if w.dtype.kind in "iu"}
+        if huge := [name for name, largest in integers.items() if largest >= 2**53]:
+            raise FedqError(
+                f"{huge[0]} holds integers of 2^53 or more, which cannot be carried exactly.",
+                "Keep it in the trainer, and out of the model's tensors.",
+            )
+        wide = max(integers.values(), default=0) >= 2**24
+        wide |= any(tensor.dtype == "float64" for tensor in tensors)
+        layout = cls(tuple(sorted(tensors, key=lambda tensor: tensor.statistic)), wide)
         if not 0 < len(tensors) <= MAX_TENSORS or not 0 < layout.nbytes <= MAX_TRANSFER_BYTES:
             raise FedqError(
                 f"The model has {len(tensors):,} tensors and {layout.nbytes:,} bytes; it needs "
@@ -62,7 +72,7 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype("<f8" if any(t.dtype == "float64" for t in self.tensors) else "<f4")
+        return np.dtype("<f8" if self.wide else "<f4")
 
     @property
     def nbytes(self) -> int:

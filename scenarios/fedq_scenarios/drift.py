@@ -35,7 +35,7 @@ class Drift:
     def fit(self, weights: Weights) -> Weights:
         point = weights["point"]
         point += 0.5 * (self.point - point)
-        return {"point": point, "spread": np.abs(self.point[:1])}
+        return {"point": point, "spread": np.abs(self.point[:1] - point[:1])}
 
     def metrics(self, weights: Weights) -> dict[str, float]:
         return {"loss": float(np.mean(np.square(weights["point"] - self.point)))}

@@ -164,7 +164,7 @@ class Scenario(Settings, frozen=True):
     def to_toml(self) -> str:
         table = _without_none(msgspec.to_builtins(self))
         if not self.job.private:
-            table["job"]["privacy"] = {"dp": False}
+            table["job"]["privacy"] = {"dp": False} if self.job.trains else {}
         return tomli_w.dumps(table)
 
 

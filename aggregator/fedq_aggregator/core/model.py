@@ -8,7 +8,7 @@ import numpy as np
 
 from fedq.errors import FedqError
 from fedq.protocol import rule
-from fedq.protocol.encoding import Grid
+from fedq.protocol.encoding import UNCHANGED, Grid
 from fedq.protocol.layout import Layout, peak, pieces
 from fedq.protocol.messages import Head, Parcel
 from fedq.protocol.node import Array, Host
@@ -71,7 +71,7 @@ class GlobalModel:
 
     def widen(self, grid: Grid, flags: Array) -> bool:
         """Whether some value did not fit at 32 bits, so that the sum must not land."""
-        overflowed = [int(t) for t in np.flatnonzero(flags) if grid.widths[t] == 32]
+        overflowed = [int(t) for t in np.flatnonzero(flags % UNCHANGED) if grid.widths[t] == 32]
         for tensor in overflowed:
             self.record.ranges.overflowed(tensor, grid.ranges[tensor])
         if overflowed:
@@ -88,7 +88,9 @@ class GlobalModel:
         mass = samples / self._federation.samples
         values = np.empty_like(self.values)
         for tensor, span in enumerate(layout.spans):
-            if layout.tensors[tensor].statistic:
+            if layout.tensors[tensor].statistic and sums[2][tensor] == UNCHANGED * grid.members:
+                values[span] = self.values[span]
+            elif layout.tensors[tensor].statistic:
                 mean = sums[1][span.start - layout.parameters : span.stop - layout.parameters]
                 share = min(mass * late_factor, 1.0)
                 values[span] = (1 - share) * self.values[span] + share * grid.units[tensor] * mean

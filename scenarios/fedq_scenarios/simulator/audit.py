@@ -48,7 +48,8 @@ class Audit:
         # The memory term is checked only while no site has lost any state.
         self.checks_memory = job.trains and not job.private
         self._layout: Layout | None = None
-        self._plain: dict[bytes, tuple[str, Array]] = {}  # By the offer's signature.
+        # By the offer's signature: its key at the site, its values, and its frozen statistics.
+        self._plain: dict[bytes, tuple[str, Array, list[int]]] = {}
         self._inputs: dict[tuple[str, str], Array] = {}
         self._tickets: dict[str, Signed] = {}
         self._samples: dict[str, int] = {}
@@ -63,9 +64,9 @@ class Audit:
             if key.endswith("/finished"):
                 self.checks_memory = False
             elif isinstance(value, np.ndarray) and key.endswith("/values"):
-                offer = _read(commit.writes[key.removesuffix("/values")], UpdateRecord).offer
-                self._plain[offer.signature] = key, value.astype(float)
-                self._weighed[site] = offer.read(UpdateOffer).samples
+                update = _read(commit.writes[key.removesuffix("/values")], UpdateRecord)
+                self._plain[update.offer.signature] = key, value.astype(float), update.unchanged
+                self._weighed[site] = update.offer.read(UpdateOffer).samples
             elif isinstance(value, np.ndarray) and key.endswith("/content"):
                 self._inputs[site, key.split("/")[-2]] = value.copy()
             elif value is None:
@@ -77,6 +78,9 @@ class Audit:
                     if isinstance(memory, np.ndarray):
                         weight = sign * self._weighed[site]
                         self._site_memories += weight * memory[:parameters].astype(float)
+                        self._largest_memory = max(
+                            self._largest_memory, weight * peak(memory[:parameters])
+                        )
                 self._check_memory(self._store.facts["memory"])
 
     def on_aggregator_commit(self, commit: Commit) -> None:
@@ -115,7 +119,7 @@ class Audit:
             require(line["ticket"] in self._tickets, "a group landed twice, or was never stored")
             signed = self._tickets.pop(line["ticket"])
             require(f"group/{signed.id.hex()}" in commit.writes, "a landed group stayed open")
-            summed, mass, late, rounding = self._plain_sum(layout, signed, clock, total)
+            summed, mass, late, rounding = self._plain_sum(layout, signed, model, clock, total)
             rate, share = min(line["gain"], 1 / mass), min(mass * late, 1)
             model[parameters] += rate * (mass * memory + summed[parameters])
             model[statistics] += share * (summed[statistics] / (mass * late) - model[statistics])
@@ -128,7 +132,7 @@ class Audit:
         self._check_memory(commit.writes.get("memory"))
 
     def _plain_sum(
-        self, layout: Layout, signed: Signed, clock: float, total: int
+        self, layout: Layout, signed: Signed, model: Array, clock: float, total: int
     ) -> tuple[Array, float, float, float]:
         """S, the group's mass, its late factor, and how far rounding may move its mean."""
         ticket = signed.read(Ticket)
@@ -140,10 +144,11 @@ class Audit:
             raise TypeError("an update's ticket has a head")
         late, samples = (1 + clock - head.clock) ** -0.5, sum(offer.samples for offer in offers)
         unit = max(Grid(layout, self._job.groups.bits, head.ranges, len(offers)).units)
-        summed = np.zeros(layout.size)
+        summed, frozen = np.zeros(layout.size), set(range(len(layout.tensors)))
         for offer, envelope in zip(offers, ticket.offers, strict=True):
             require(envelope.signature in self._plain, f"an update of {offer.site} landed twice")
-            key, values = self._plain.pop(envelope.signature)
+            key, values, unchanged = self._plain.pop(envelope.signature)
+            frozen &= set(unchanged)
             values[: layout.parameters] *= max(0.1, (1 + head.clock - offer.base_clock) ** -0.5)
             for tensor, span, limit in zip(layout.tensors, layout.spans, head.ranges, strict=True):
                 if self._job.groups.bits < 32 and not tensor.statistic:
@@ -153,6 +158,8 @@ class Audit:
                 worth = late * (10 + clock)
                 owed = worth * offer.samples * values[: layout.parameters]
                 self._owed[offer.site, key] = _Owed(owed, worth * samples * unit)
+        for span in (layout.spans[tensor] for tensor in frozen):
+            summed[span] = late * samples / total * model[span]
         return summed, samples / total, late, len(offers) * unit
 
     def _check_memory(self, memory: bytes | Array | None) -> None:
@@ -160,6 +167,6 @@ class Audit:
             return
         owed = self._owed.values()
         records = self._site_memories + sum(each.values for each in owed)
-        self._largest_memory = max(self._largest_memory, peak(memory), peak(np.asarray(records)))
+        self._largest_memory = max(self._largest_memory, *(peak(each.values) for each in owed), 0)
         slack = 50 * _FLOAT_ERROR * self._largest_memory + sum(each.rounding for each in owed)
         require(peak(memory - records) <= slack, "the memory term differs from the sites' records")

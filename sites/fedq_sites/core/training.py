@@ -4,22 +4,22 @@ import numpy as np
 
 from fedq.contract import Learner
 from fedq.errors import FedqError
+from fedq.protocol.encoding import Values
 from fedq.protocol.layout import Layout, pieces
 from fedq.protocol.node import Array
 
 
 def train(
     learner: Learner, layout: Layout, base: Array, memory: Array | None, age: float
-) -> tuple[Array, list[float]]:
-    """Overwrites `base` with the step less the site's memory, and statistics with their values.
-
-    Returns it, and each tensor's peak.
-    """
-    trained = learner.fit(layout.split(base))
+) -> Values:
+    """Overwrites `base` with the step less the site's memory, and statistics with their values."""
+    trained, unchanged = learner.fit(layout.split(base)), []
     with np.errstate(all="ignore"):
-        for tensor, span in zip(layout.tensors, layout.spans, strict=True):
+        for number, (tensor, span) in enumerate(zip(layout.tensors, layout.spans, strict=True)):
             values = np.ravel(trained[tensor.name])
             if tensor.statistic:
+                if np.array_equal(base[span], values):
+                    unchanged.append(number)
                 base[span] = values
                 continue
             for piece in pieces(span):
@@ -34,4 +34,4 @@ def train(
             "nothing of that update was sent.",
             "Look for gaps or extreme values in this site's data, or lower the learning rate.",
         )
-    return base, peaks
+    return Values(base, peaks, unchanged)

@@ -14,7 +14,7 @@ import numpy as np
 from fedq.contract import Learner
 from fedq.errors import Rejected
 from fedq.protocol import rule
-from fedq.protocol.encoding import Encoder, Grid
+from fedq.protocol.encoding import Encoder, Grid, Values
 from fedq.protocol.identity import digest
 from fedq.protocol.layout import Layout
 from fedq.protocol.masks import MaskedUpload, public_key
@@ -50,6 +50,7 @@ class UpdateRecord(msgspec.Struct):
     secret: bytes
     dither_start: int
     peaks: list[float]
+    unchanged: list[int]
     ticket: Signed | None = None
 
 
@@ -147,12 +148,10 @@ class Updates:
         self._seat.start(
             "training",
             lambda: train(learner, layout, layout.unpack(packed, bits), memory, age),
-            lambda trained: self._offer(order.head, memory_hash, learner, *trained),
+            lambda trained: self._offer(order.head, memory_hash, learner, trained),
         )
 
-    def _offer(
-        self, base: Head, memory_hash: bytes, learner: Learner, values: Array, peaks: list[float]
-    ) -> None:
+    def _offer(self, base: Head, memory_hash: bytes, learner: Learner, values: Values) -> None:
         seat, progress = self._seat, self.progress
         self.training = False
         self._download.cancel()
@@ -177,10 +176,16 @@ class Updates:
             memory=memory_hash,
         )
         dither_start = int.from_bytes(self._host.entropy(2), "little")
-        record = UpdateRecord(offer.signed_by(seat.setup.identity), secret, dither_start, peaks)
-        self.offered = Update(f"{seat.prefix}update/{progress.sequence:012}", record, values)
+        record = UpdateRecord(
+            offer.signed_by(seat.setup.identity),
+            secret,
+            dither_start,
+            list(values.peaks),
+            list(values.unchanged),
+        )
+        self.offered = Update(f"{seat.prefix}update/{progress.sequence:012}", record, values.flat)
         self._host.put(self.offered.key, record)
-        self._host.put(self.offered.key + "/values", values)
+        self._host.put(self.offered.key + "/values", values.flat)
         self._save_progress()
         seat.audit(
             "offer",
@@ -228,7 +233,11 @@ class Updates:
         share = rule.shares(offers)[me]
         masks = masks_for(self._seat, record.secret, offers, signed)
         update.encoder = Encoder(
-            grid, update.values, record.peaks, share, weight, record.dither_start
+            grid,
+            Values(update.values, record.peaks, record.unchanged),
+            share,
+            weight,
+            record.dither_start,
         )
         upload = MaskedUpload(grid.frame, update.encoder.fills, masks)
         self._seat.link.provide(stream_name("upload", signed.id), Source(upload.size, upload.read))

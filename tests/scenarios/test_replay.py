@@ -1,0 +1,63 @@
+import gzip
+import hashlib
+import json
+import os
+import shutil
+
+import pytest
+
+from support.command import fedq
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    out = tmp_path_factory.mktemp("recorded") / "out"
+    hashed = os.environ | {"PYTHONHASHSEED": "1"}
+    fedq("scenario", "run", "aggregator-crash", "--out", out, "--seed", 5, env=hashed)
+    return out
+
+
+def test_a_run_replays_to_the_same_ledger_and_model(recorded):
+    done = fedq("scenario", "replay", recorded, env=os.environ | {"PYTHONHASHSEED": "2"})
+    digest = hashlib.sha256((recorded / "model.safetensors").read_bytes()).hexdigest()
+    assert digest in done.stdout
+    assert json.loads((recorded / "summary.json").read_text())["model_sha256"] == digest
+
+
+def edit_trace(folder):
+    lines = gzip.decompress((folder / "trace.tsv.gz").read_bytes()).splitlines(keepends=True)
+    (folder / "trace.tsv.gz").write_bytes(gzip.compress(b"".join(lines[:99] + lines[100:])))
+
+
+def edit(name, old, new):
+    return lambda folder: (folder / name).write_bytes(
+        (folder / name).read_bytes().replace(old, new)
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "says"),
+    [
+        (edit_trace, "differs at event 100"),
+        (edit("scenario.toml", b"seed = 5", b"seed = 6"), "differs at event"),
+        (edit("ledger.jsonl", b'"version":7,', b'"version":70,'), "differs at ledger line 7"),
+        (edit("model.safetensors", b"logistic", b"logistiC"), "model.safetensors differs"),
+        (edit("run.json", b'"format": 1', b'"format": 2'), "newer fedq"),
+    ],
+)
+def test_a_replay_names_the_first_difference(recorded, tmp_path, change, says):
+    change(shutil.copytree(recorded, tmp_path / "copy"))
+    assert says in fedq("scenario", "replay", tmp_path / "copy", ok=False).stderr
+
+
+def test_a_scenario_does_not_write_over_other_files(tmp_path):
+    (tmp_path / "summary.json").write_text("mine")
+    assert "new --out" in fedq("scenario", "run", "pods", "--out", tmp_path, ok=False).stderr
+    assert (tmp_path / "summary.json").read_text() == "mine"
+
+
+def test_an_unmet_expectation_fails_the_command(tmp_path):
+    text = fedq("scenario", "show", "pods").stdout + "min_versions = 5000\n"
+    (tmp_path / "mine.toml").write_text(text)
+    done = fedq("scenario", "run", tmp_path / "mine.toml", "--out", tmp_path / "out", ok=False)
+    assert "expected min_versions = 5000" in done.stderr
