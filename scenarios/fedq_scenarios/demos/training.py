@@ -1,0 +1,174 @@
+"""`fedq demo`: private training by real processes, with a slow site and one that drops out."""
+
+import os
+import shlex
+import signal
+import time
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import tomli_w
+from rich.text import Text
+
+from fedq.contract import Weights
+from fedq.job import Job, parse_job
+from fedq.runtime.exports import read_log
+from fedq.runtime.store import Store
+from fedq.tasks.model import Model, load
+from fedq.tasks.network import initial_weights
+from fedq.tasks.scoring import Scorer
+from fedq_aggregator.report import write_report
+from fedq_aggregator.results import kept_model, kept_versions
+from fedq_scenarios.demos.folder import start_afresh
+from fedq_scenarios.demos.narration import heading, say, show, table
+from fedq_scenarios.demos.people import TARGET, People, generate_people
+from fedq_scenarios.local.federation import LocalFederation, Summary
+from fedq_scenarios.local.preload import start_nursery
+from fedq_scenarios.local.workspace import Plan
+from fedq_scenarios.outcome import write_log
+from fedq_scenarios.scores import Score
+
+COHORTS = {"north": 2400, "east": 2000, "south": 1600, "west": 1200, "alps": 800, "island": 500}
+SLOW, FLAKY = "alps", "island"
+VARIANTS, HELD_OUT = 30, 1000
+JOB = {"task": {"kind": "logistic", "target": TARGET}, "training": {"updates": 12}}
+
+# The flaky site is down between these shares of the job's updates.
+_KILLED_AT, _BACK_AT = 0.25, 0.5
+_PAUSED_S, _RUNNING_S = 0.4, 0.03
+_COLUMN = 8
+
+
+def run(out: Path) -> None:
+    start_afresh(out)
+    job = parse_job(JOB)
+    with closing(start_nursery(len(COHORTS))) as nursery:
+        _introduce(job)
+        people = generate_people(out / "cohorts", COHORTS, variants=VARIANTS, held_out=HELD_OUT)
+        (out / "cohorts" / "job.toml").write_text(tomli_w.dumps(JOB), encoding="utf-8")
+        plan = Plan(job, {name: each.cohort for name, each in people.items()})
+        with LocalFederation(plan, out, nursery=nursery) as federation:
+            federation.start()
+            summary = _follow(federation)
+    model = load(out)
+    _compare(model, people)
+    _write_losses(out, model, people)
+    say(
+        f"No record and no single update left a site in the clear. No site spent more than "
+        f"ε = {max(summary['epsilon'].values()):.2f} of its {job.privacy.epsilon:g}."
+    )
+    predict = shlex.join(["fedq", "predict", str(out), str(people[FLAKY].held_out)])
+    show(Text("Open     ", "bold"), str(write_report(out)))
+    show(Text("Predict  ", "bold"), predict)
+    show(Text("Next     ", "bold"), "fedq demo secure-sum, fedq demo inversion, fedq demo gwas")
+
+
+def _introduce(job: Job) -> None:
+    heading(f"{len(COHORTS)} biobanks train one model, and their data stays where it is")
+    say(
+        f"The model predicts a disease from {VARIANTS} genetic variants. Each site's generated "
+        "people have an ancestry of their own, which lacks some of the variants. The sites, the "
+        f"aggregator and the MQTT broker are real processes. One site, {SLOW}, is slow. Another, "
+        f"{FLAKY}, will be killed and come back."
+    )
+    say(
+        f"There are no rounds. Any {job.groups.min_size} or more sites that are ready form a "
+        "group, and only the sum of their masked updates is opened. Each line is a group that "
+        "landed. Differential privacy is on."
+    )
+    show(Text(f"{'time':>8}{'version':>9}  " + "".join(n.center(_COLUMN) for n in COHORTS), "dim"))
+
+
+def _follow(federation: LocalFederation) -> Summary:
+    """Shows the groups as they land, while it troubles two of the sites."""
+    ledger = federation.workspace.out / "ledger.jsonl"
+    target = federation.plan.job.training.updates * len(COHORTS)
+    shown, landed, killed, back, switch_s, paused = 0, 0, False, False, 0.0, False
+    while True:
+        summary = federation.poll(_RUNNING_S)
+        for line in read_log(ledger)[shown:] if ledger.exists() else ():
+            _show_group(line, down=FLAKY if killed and not back else None)
+            shown, landed = shown + 1, landed + len(line["sites"])
+        if summary:
+            show()
+            return summary
+        if not killed and landed >= _KILLED_AT * target:
+            federation.kill(FLAKY)
+            killed = True
+            _announce(f"{FLAKY} is killed; the others carry on", "red")
+        elif killed and not back and landed >= _BACK_AT * target:
+            federation.start(FLAKY)
+            back = True
+            _announce(f"{FLAKY} starts again, from its own disk", "green")
+        if landed and time.monotonic() >= switch_s and SLOW in federation.pids:
+            paused = not paused
+            switch_s = time.monotonic() + (_PAUSED_S if paused else _RUNNING_S)
+            with suppress(ProcessLookupError):
+                os.kill(federation.pids[SLOW], signal.SIGSTOP if paused else signal.SIGCONT)
+
+
+def _show_group(line: Mapping[str, Any], down: str | None) -> None:
+    row = Text(f"{line['time_s']:6.1f} s{line['version']:9}  ")
+    for name in COHORTS:
+        mark = ("●", "cyan") if name in line["sites"] else (" " if name == down else "·", "dim")
+        row.append(mark[0].center(_COLUMN), mark[1])
+    row.rstrip()
+    show(row)
+
+
+def _announce(news: str, colour: str) -> None:
+    show(" " * 22, Text(news, colour))
+
+
+def _compare(federated: Model, people: Mapping[str, People]) -> None:
+    metadata = federated.metadata
+    judges = [Scorer(metadata, each.held_out) for each in people.values()]
+
+    def aucs(weights: Weights) -> list[float]:
+        by_site = [judge.metrics(weights)["auc"] for judge in judges]
+        return [*by_site, fmean(by_site)]
+
+    def row(label: str, count: int, found: list[float], style: str = "") -> list[Text]:
+        cells = label, f"{count:,}", *(f"{auc:.3f}" for auc in found)
+        return [Text(cell, style) for cell in cells]
+
+    own = {name: aucs(Scorer(metadata, each.cohort).fit()) for name, each in people.items()}
+    pooled = aucs(Scorer(metadata, *(each.cohort for each in people.values())).fit())
+    together, everyone = aucs(federated.weights), sum(COHORTS.values())
+    heading(f"AUC on {HELD_OUT:,} held-out people from each site (0.5 is chance, 1 is perfect)")
+    table(
+        ["model", "people", *people, "mean"],
+        [
+            *(row(f"{name} alone", COHORTS[name], found) for name, found in own.items()),
+            row("federated", everyone, together, "bold cyan"),
+            row("all pooled", everyone, pooled),
+        ],
+    )
+    means = [found[-1] for found in own.values()]
+    say(
+        f"The federated model scores {together[-1]:.3f}, and the sites' own {min(means):.3f} to "
+        f"{max(means):.3f}. Copying every record to one place, with no privacy, gives "
+        f"{pooled[-1]:.3f}."
+    )
+
+
+def _write_losses(out: Path, model: Model, people: Mapping[str, People]) -> None:
+    """The report's loss curve, which only a holder of all the data can draw."""
+    sites = [Scorer(model.metadata, each.cohort) for each in people.values()]
+    times = {line["version"]: line["time_s"] for line in read_log(out / "ledger.jsonl")}
+    timeline = read_log(out / "timeline.jsonl")
+    times[0] = next(line["time_s"] for line in timeline if line["event"] == "training")
+    versions = {0: initial_weights(model.schema.sizes)}
+    with Store(out / "state") as store:
+        for version in kept_versions(store):
+            kept = kept_model(store, version)
+            versions[version] = kept.layout.split(kept.values)
+    lines = []
+    for version, weights in versions.items():
+        losses = [site.metrics(weights)["loss"] for site in sites]
+        score = Score(fmean(losses, [site.samples for site in sites]), max(losses))
+        lines.append({"version": version, "time_s": times[version], **score._asdict()})
+    write_log(out / "losses.jsonl", lines)
