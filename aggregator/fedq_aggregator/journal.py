@@ -77,18 +77,23 @@ class Journal(Aggregator):
 
     def poll(self, now: float) -> Effects:
         effects = super().poll(now)
-        if self._bytes <= MAX_JOURNAL_BYTES:
+        if not self._full:
             self._record(Poll(now, effects.digest()))
-        if self._pending and (effects.commit or self._bytes - self._stored_bytes > PENDING_BYTES):
+        due = effects.commit or self._full or self._bytes - self._stored_bytes > PENDING_BYTES
+        if self._pending and due:
             commit = effects.commit = effects.commit or Commit({}, [])
             commit.writes[_SIZE_KEY] = encode(self._bytes)
             commit.lines += [(LOG, entry) for entry in self._pending]
             self._pending, self._stored_bytes = [], self._bytes
         return effects
 
+    @property
+    def _full(self) -> bool:
+        return self._bytes > MAX_JOURNAL_BYTES
+
     def _record(self, entry: Entry) -> None:
-        if self._bytes <= MAX_JOURNAL_BYTES:
+        if not self._full:
             self._pending.append(encode(entry))
             self._bytes += len(self._pending[-1])
-            if self._bytes > MAX_JOURNAL_BYTES:
+            if self._full:
                 self._pending.append(encode(Full()))

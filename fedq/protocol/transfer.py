@@ -69,6 +69,7 @@ class Chunk(NamedTuple):
     counter: int
     sent_s: float
     wants_reply: bool
+    window_bytes: int  # As it was sent.
 
 
 class Sender:
@@ -100,7 +101,7 @@ class Sender:
             ask = full or (source.size - start > room and self._unasked_bytes >= window // 2)
             if ask:
                 self._unasked_bytes = 0
-            self.in_flight.append(Chunk(stream, start, stop, counter, now, ask))
+            self.in_flight.append(Chunk(stream, start, stop, counter, now, ask, window))
             return self.in_flight[-1]
         return None
 
@@ -113,19 +114,26 @@ class Sender:
             if wanted.get(chunk.stream, chunk.stop) < chunk.stop:
                 lost.add(chunk.stream)
             elif chunk.wants_reply:
-                self._adapt(now - chunk.sent_s)
+                self._adapt(now - chunk.sent_s, chunk.window_bytes)
         if lost:
             # What follows a lost chunk will be refused, so go back to it now.
             self.in_flight = deque(c for c in self.in_flight if c.stream not in lost)
+            # Or a link that breaks before one large chunk is through would never deliver any.
+            self._resize(self._window_bytes / 2)
 
     def halt(self) -> None:
         """Send nothing more until the receiver has reported."""
         self.wanted = {}
 
-    def _adapt(self, delay_s: float) -> None:
+    def _adapt(self, delay_s: float, window_bytes: int) -> None:
+        """From the window that caused this delay: the present one would overshoot."""
         self.delay_s = delay_s
         self._least_delay_s = min(self._least_delay_s, delay_s)
         queued_s = delay_s - self._least_delay_s
-        change = 2.0 if queued_s < _QUEUE_S / 4 else 1.2 if queued_s < _QUEUE_S else 0.8
-        window = int(self._window_bytes * change)
-        self._window_bytes = max(2 * BLOCK_BYTES, min(window, MAX_WINDOW_BYTES))
+        if queued_s < _QUEUE_S:
+            self._resize(window_bytes * (2.0 if queued_s < _QUEUE_S / 4 else 1.2))
+        else:  # In proportion, since a link can become a hundred times slower at once.
+            self._resize(window_bytes * min(0.8, (self._least_delay_s + 4 * _QUEUE_S) / delay_s))
+
+    def _resize(self, window_bytes: float) -> None:
+        self._window_bytes = max(2 * BLOCK_BYTES, min(int(window_bytes), MAX_WINDOW_BYTES))

@@ -35,16 +35,19 @@ async def run_session(
     try:
         await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)
         if broken.done():
-            raise aiomqtt.MqttError(f"the connection broke: {broken.exception()}")
+            silent = getattr(broken.exception(), "rc", None) == "Keep alive timeout"
+            raise aiomqtt.MqttError("the broker fell silent" if silent else "the connection broke")
         talking.result()
     finally:
-        talking.cancel()
-        broken.cancel()
+        broken.cancel()  # Cancelling what is done marks its error as seen.
         paho.on_connect = paho.on_disconnect = paho.on_socket_register_write = None
         paho.on_socket_open = _refuse
         # After aiomqtt's own callbacks, which would otherwise watch a closed socket.
         asyncio.get_running_loop().call_soon(_close, paho)
-        await asyncio.gather(talking, broken, return_exceptions=True)
+        # Python 3.11's `wait_for`, which aiomqtt uses, can swallow a cancellation.
+        while talking.cancel():
+            await asyncio.wait([talking], timeout=0.01)
+        await asyncio.sleep(0)
 
 
 def _refuse(paho: Client, *_: object) -> None:

@@ -51,19 +51,18 @@ class Proxy:
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
-        broker_ports: list[int],
+        broker_port: int,
         *,
         latency_s: float = 0.0,
         bytes_per_s: float = math.inf,
     ) -> None:
-        """Each connection goes to the first of `broker_ports` that takes it."""
-        self.latency_s, self.bytes_per_s = latency_s, bytes_per_s
+        self.broker_port, self.latency_s, self.bytes_per_s = broker_port, latency_s, bytes_per_s
         self.mishaps: Mishaps | None = None
         # Shown each payload that the party publishes, and says whether it may pass.
         self.inspect: Callable[[bytes], bool] | None = None
         # All that the party sent, even in vain, and all that was sent towards it.
         self.sent_bytes = self.received_bytes = 0
-        self._loop, self._broker_ports = loop, broker_ports
+        self._loop = loop
         self._sessions: set[_Session] = set()
         self._cut = self._dark = False
         listener = socket.create_server(("127.0.0.1", 0))
@@ -104,7 +103,9 @@ class Proxy:
                 while await reader.read(_READ_BYTES):
                     pass
             elif not self._cut:
-                from_broker, session.broker = await self._dial()
+                from_broker, session.broker = await asyncio.open_connection(
+                    "127.0.0.1", self.broker_port, limit=_READ_BYTES
+                )
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._carry(session, reader, session.broker))
                     tasks.create_task(self._carry(session, from_broker, writer))
@@ -113,12 +114,6 @@ class Proxy:
         finally:
             self._sessions.discard(session)
             _abort(session.party, session.broker)
-
-    async def _dial(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        for port in self._broker_ports:
-            with suppress(OSError):
-                return await asyncio.open_connection("127.0.0.1", port, limit=_READ_BYTES)
-        raise ConnectionRefusedError
 
     async def _carry(
         self, session: _Session, source: asyncio.StreamReader, target: asyncio.StreamWriter
@@ -203,7 +198,7 @@ def _abort(*writers: asyncio.StreamWriter | None) -> None:
 
 
 @contextmanager
-def proxies(*broker_ports: int) -> Iterator[Callable[..., Proxy]]:
+def proxies(broker_port: int) -> Iterator[Callable[..., Proxy]]:
     """Yields a maker of proxies. They share a thread, and close on leaving."""
     loop, stop = asyncio.new_event_loop(), asyncio.Event()
 
@@ -214,7 +209,7 @@ def proxies(*broker_ports: int) -> Iterator[Callable[..., Proxy]]:
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
-        yield partial(Proxy, loop, list(broker_ports))
+        yield partial(Proxy, loop, broker_port)
     finally:
         loop.call_soon_threadsafe(stop.set)
         thread.join()

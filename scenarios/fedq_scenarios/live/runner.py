@@ -15,6 +15,7 @@ from fedq.protocol.sealing import Sealer
 from fedq.protocol.transfer import BLOCK_BYTES
 from fedq.provisioning.federation import Federation
 from fedq.provisioning.files import exclusively, write_document
+from fedq.runtime.endpoint import parse_address
 from fedq_scenarios import schedule
 from fedq_scenarios.generate import site_data, trainer_of
 from fedq_scenarios.live.pace import Pace, choose_pace, compressed, crashing_path, pace_path
@@ -46,7 +47,7 @@ def run_live(scenario: Scenario, out: Path, speed: float | None = None) -> Outco
         plan = Plan(compressed(scenario.job, pace.speed), data, trainer_of(scenario))
         with Stage(plan, workspace, nursery) as stage:
             write_document(pace_path(workspace), pace)
-            with proxies(stage.broker.port if stage.broker else 0) as make_proxy:
+            with proxies(parse_address(stage.url).port) as make_proxy:
                 run = _Run(scenario, pace, stage, make_proxy)
                 run.perform()
         links = {name: proxy for name, proxy in run.links.items() if name != AGGREGATOR}
