@@ -45,8 +45,8 @@ def expiry_warning(party: Party[Any]) -> str | None:
     )
 
 
-def check_connection(party: Party[Any], passed: Passed) -> None:
-    """Raises at the first step that fails."""
+def check_connection(party: Party[Any], passed: Passed, *, in_use: bool = False) -> None:
+    """Raises at the first step that fails. `in_use`: the party's service is connected now."""
     endpoint, member = party.endpoint(), party.membership()
     if end := certificate_end(party):
         if end < datetime.now(UTC):
@@ -54,6 +54,9 @@ def check_connection(party: Party[Any], passed: Passed) -> None:
         passed("expiry", expiry_warning(party) or f"our certificate lasts until {end:%Y-%m-%d}")
     for step in probe(endpoint):
         passed(*step)
+    if in_use and endpoint.certificate:  # A second login would displace it, and it the check.
+        passed("login", "the running service is connected; stop it to test the packet size")
+        return
     _complete(_check_topics(endpoint, member.rosters[-1].federation, member.name, passed))
 
 

@@ -66,4 +66,6 @@ def check(folder: Folder) -> None:
     def passed(step: str, found: str) -> None:
         print(f"ok  {step:12}{found}", flush=True)
 
-    check_connection(_role(folder).party(folder), passed)
+    role = _role(folder)
+    found = role.report(folder)
+    check_connection(role.party(folder), passed, in_use=found["running"] and found["connected"])

@@ -14,6 +14,8 @@ from fedq.runtime.exports import STATUS_EVERY_S
 
 Report = dict[str, Any]
 _NAMED = 8
+# Any reconnection drops a few of these.
+_ROUTINE = ("repeated", "stale_session")
 
 
 def read_status(folder: Path) -> Report:
@@ -52,5 +54,7 @@ def duration(seconds: float) -> str:
 
 def dropped_line(status: Report) -> list[str]:
     counts = {**status.get("dropped", {}), "flood": status.get("overflowed", 0)}
-    found = ", ".join(f"{reason} {count}" for reason, count in counts.items() if count)
+    found = ", ".join(
+        f"{reason} {count}" for reason, count in counts.items() if count and reason not in _ROUTINE
+    )
     return [f"Messages dropped: {found}"] if found else []

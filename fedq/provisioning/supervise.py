@@ -81,6 +81,7 @@ async def _never() -> NoReturn:
 
 async def _remind_of_expiry(party: Party[Any]) -> None:
     while True:
-        if warning := expiry_warning(party):
-            log.warning(warning)
+        with contextlib.suppress(FedqError):  # The connection reports a damaged certificate.
+            if warning := expiry_warning(party):
+                log.warning(warning)
         await asyncio.sleep(_DAY_S)

@@ -118,14 +118,21 @@ def refusal(site: Site, review: Review) -> FedqError:
     )
 
 
+def _reads(job: Job, policy: Policy) -> str:
+    columns = ", ".join(map(repr, named_columns(job)))
+    others = {
+        "custom": "whatever this site's own trainer does",
+        "gwas-meta": "this site's summary statistics",
+        "gwas": f"the genotypes, and {columns}",
+    }
+    if getattr(job.task, "features", ()) is None:
+        columns += " and every other column" + (" on offer" if policy.columns is not None else "")
+    return others.get(job.kind, columns)
+
+
 def in_plain_words(review: Review, policy: Policy) -> str:
     """The coordinator wrote the names, so they are quoted, with control characters escaped."""
     job = review.job
-    columns = ", ".join(map(repr, named_columns(job)))
-    if not hasattr(job.task, "target") and not columns:
-        columns = "whatever this site's own " + ("trainer reads" if job.trains else "file holds")
-    elif getattr(job.task, "features", ()) is None:
-        columns += " and every other column" + (" on offer" if policy.columns is not None else "")
     if job.trains:
         does = f"trains a {job.kind} model, with about {job.training.updates} updates a site"
         groups = "fixed pods" if job.in_pods else "open groups"
@@ -136,7 +143,7 @@ def in_plain_words(review: Review, policy: Policy) -> str:
     privacy = f"ε = {job.privacy.epsilon:g} at δ = {job.privacy.delta:g}" if job.private else "none"
     lines = [
         f"Job {review.id[:16]} {does}.",
-        f"  Reads:    {columns}",
+        f"  Reads:    {_reads(job, policy)}",
         f"  Sends:    the number of records; {leaves} of {job.groups.min_size} or more sites",
         f"  DP:       {privacy}",
         f"  Settings: {json.dumps(msgspec.to_builtins(job.task))}",

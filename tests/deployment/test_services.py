@@ -123,6 +123,7 @@ def test_a_second_copy_of_a_site_is_refused(trio):
     sites, _ = trio.start_sites("a", "b", "c"), trio.start_job(updates=ENDLESS)
     trio.approve("a", "b", "c")
     trio.lands_more()
+    assert "the running service is connected" in trio.fedq("check", "a")
     same_folder = trio.start("site", "run", "a")
     same_folder.ends(1)
     assert "Another fedq process is using" in same_folder.log

@@ -12,7 +12,7 @@ import structlog
 import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in every child.
 from fedq.errors import FedqError
 from fedq.logs import configure_logs
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import AGGREGATOR, Federation
 from fedq_aggregator.launch import aggregator_service
 from fedq_scenarios.local.orders import AggregatorOrder, Failure, SiteOrder, failure_path
 from fedq_sites.core.setup import JoinError
@@ -55,6 +55,8 @@ async def _aggregate(order: AggregatorOrder) -> None:
 def _become(name: str) -> None:
     if shared := sys.modules.get("numpy.random"):
         shared.seed()  # Or every site's trainer would draw the same numbers.
+    if name != AGGREGATOR:  # Which has the cores to itself when it writes results.
+        os.environ.setdefault("POLARS_MAX_THREADS", os.environ["OMP_NUM_THREADS"])
     configure_logs()
     if not os.environ.get("FEDQ_LOG"):
         structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))

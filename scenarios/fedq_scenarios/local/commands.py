@@ -41,7 +41,10 @@ def run(
     from fedq_scenarios.local import api
 
     if json_logs:
+        from fedq.logs import configure_logs
+
         os.environ["FEDQ_LOG"] = "json," + os.environ.get("FEDQ_LOG", "")
+        configure_logs()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         summary = api.run(
