@@ -24,6 +24,7 @@ HEAD_ROWS = 60
 
 _SEPARATORS = "\t;|,"
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum|summe|gesamt|mean)\W*", re.IGNORECASE)
 _Row = Sequence[str]
 
 
@@ -247,4 +248,15 @@ def _assemble(path: Path, header: _Row, frame: pl.DataFrame, first_row: int) -> 
             blank &= (series.cast(pl.String).str.strip_chars() == "").fill_null(True).to_numpy()
     if blank.all():
         raise FedqError(f"{path} has no rows below its header.")
-    return Table(path, frame.filter(~blank), first_row + np.flatnonzero(~blank))
+    frame, numbers = frame.filter(~blank), first_row + np.flatnonzero(~blank)
+    _refuse_totals(path, frame, numbers[-1])
+    return Table(path, frame, numbers)
+
+
+def _refuse_totals(path: Path, frame: pl.DataFrame, last_row: int) -> None:
+    """Its word stands in the first column, or in the first that holds text."""
+    cells = [(series, cell) for series, cell in zip(frame, frame.row(-1), strict=True) if cell]
+    words = ((s, c) for s, c in cells if isinstance(c, str) and not _NUMBER.fullmatch(c))
+    for series, cell in islice(words, 1):
+        if frame.height > 2 and _TOTAL.fullmatch(cell) and (series == cell).sum() == 1:
+            raise FedqError(f"{path}, row {last_row} looks like a row of totals.", "Remove it.")

@@ -142,7 +142,7 @@ class Table:
 
 
 def _tidy(series: pl.Series) -> pl.Series:
-    text = pl.first().cast(pl.String).str.strip_chars()
+    text = pl.first().cast(pl.String).str.strip_chars_end("\0").str.strip_chars()
     kept = pl.when(~text.str.to_lowercase().is_in(MISSING)).then(text)
     return series.to_frame().select(kept).to_series()
 
@@ -150,7 +150,7 @@ def _tidy(series: pl.Series) -> pl.Series:
 def _read_numbers(text: pl.Series, mark: str) -> pl.Series:
     """Null where a cell is not a number whose decimal mark is `mark`."""
     group = _OTHER_MARK[mark] + _GROUP
-    cell = pl.first().str.replace("−", "-", literal=True)
+    cell = pl.first().str.replace_many(list("−－．０１２３４５６７８９"), list("--.0123456789"))
     valid = cell.str.contains(_NUMBER.format(group=group, mark=mark))
     plain = cell.str.replace_all(f"[{group}]", "").str.replace(mark, ".", literal=True)
     infinite = cell.str.contains(r"(?i)^[+-]?inf(inity)?$")
