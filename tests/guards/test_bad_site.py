@@ -232,3 +232,17 @@ def test_a_site_that_flaps_does_not_fill_the_timeline(tmp_path):
         world.poke("d")
     world.run(3)
     assert len(world.log(AGGREGATOR, "timeline")) < 100
+
+
+@pytest.mark.xfail(strict=True, reason="an empty chunk counts as progress")
+def test_empty_chunks_do_not_keep_a_group_from_expiring(tmp_path):
+    streams = []
+
+    def alter(node, header, chunk):
+        if header.stream.startswith("upload/") and node.view()["job"]["offered"]:
+            streams.append(header.stream)
+        return (replace(header, stream=streams[0]), b"") if streams else (header, chunk)
+
+    world = beside(tmp_path, rogue(alter), min_size=4, timing={"expire_s": 30, "silence_s": 2})
+    world.run(90)
+    assert "expired" in {line["event"] for line in world.log(AGGREGATOR, "timeline")}

@@ -3,6 +3,7 @@
 import pytest
 
 from fedq_scenarios.scenario import AGGREGATOR
+from guards import toy
 from guards.world import World, job_of
 
 
@@ -41,3 +42,15 @@ def test_a_site_that_lost_its_state_and_has_more_rows(tmp_path):
     (tmp_path / "c.txt").write_text("151")
     world.restart("c", {})
     assert world.run_to_end(100), "the job neither ends nor fails"
+
+
+@pytest.mark.xfail(strict=True, reason="until sites rejoin, briefs say that nothing is asked")
+def test_a_crash_during_the_first_question_does_not_charge_it_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedq_aggregator.core.course.open_study", toy.study_of_one_sum)
+    world = World(tmp_path, job_of(dp=True), "abc")
+    world.run(60, lambda: all(world[name].view()["charges"] for name in "abc"))
+    world.parties["c"].kill()
+    world.restart(AGGREGATOR)
+    world.run(10)
+    world.restart("c")
+    assert world.run_to_end().error is None

@@ -62,6 +62,10 @@ class Participant:
 
 def study(context):
     yield Question("list", enough=3, summed=False)
+    return (yield from study_of_one_sum(context))
+
+
+def study_of_one_sum(context):
     outcome = yield Question("noised" if context.job.private else "exact", enough=3)
     if not isinstance(outcome, Sum):
         raise FedqError(f"The sum failed: {outcome.missing}.")
