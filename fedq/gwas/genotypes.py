@@ -36,6 +36,7 @@ class Genotypes:
     count: int
     # In file order, as the file spells them: `chromosome`, `position`, `rsid`, `other_allele`
     # and `effect_allele`, which is the one counted. A row for each alternative allele.
+    # Chromosomes and alleles are categorical.
     variants: Callable[[], pl.DataFrame]
     read: Callable[[Rows], Block]
 

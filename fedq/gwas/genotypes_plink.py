@@ -90,7 +90,8 @@ def read_variants(path: Path) -> pl.DataFrame:
         pl.col("position").cast(pl.Float64, strict=False).cast(pl.Int64, strict=False),
         pl.col("effect_allele").str.split(","),
     )
-    table = _collect(lines.explode("effect_allele"), path)
+    repetitive = pl.col("chromosome", "other_allele", "effect_allele").cast(pl.Categorical)
+    table = _collect(lines.explode("effect_allele").with_columns(repetitive), path)
     _require(table, "position", path, "has no number for its position")
     _require(table, "other_allele", path, "lacks an allele")
     return table.drop("line")

@@ -162,7 +162,7 @@ def _advance(found: Estimates, slots: Rows, points: Floats, sums: Floats, tolera
     last = np.broadcast_to(np.eye(size)[-1], gradient.shape)
     solved = solve(information, np.stack([gradient, last], axis=-1))
     move, variance = solved[..., 0], solved[:, -1, 1].clip(1e-300)
-    length = np.vecdot(move, gradient)
+    length = np.abs(np.vecdot(move, gradient))
     points += move / np.abs(move[:, -1:]).clip(1)
     beta, converged = points[:, -1], length < tolerance
     wald, ratio = beta**2 / variance, 2 * sums[:, 0] + length
@@ -170,7 +170,7 @@ def _advance(found: Estimates, slots: Rows, points: Floats, sums: Floats, tolera
     at = slots[trusted]
     found.beta[at], found.error[at] = beta[trusted], np.sqrt(variance[trusted])
     found.test[at] = Test.WALD
-    return np.asarray(~converged & (np.abs(beta) < SEPARATED))
+    return np.asarray(~converged & (np.abs(beta) < SEPARATED) & (length < 1e9))
 
 
 def _firth(null: Step, found: Estimates, slots: Rows, slopes: Floats) -> Summing[None]:

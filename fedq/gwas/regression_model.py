@@ -106,7 +106,8 @@ class Model:
             copies = _without(values[:, self._panel.cohort.chosen].T, null.own, null.weights).T
             evaluate = self._refit if name == steps.REFIT else self._firth
             out[part] = evaluate(null, shared, copies, points[part])
-        return out
+        most = steps.MOST_PER_PERSON * self._trait.size
+        return out.clip(-most, most)
 
     def _start(self) -> Floats:
         """Normal equations, then two totals. For a logistic model they are those of the site's

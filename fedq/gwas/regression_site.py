@@ -155,6 +155,7 @@ class GwasSite:
             model = self._data.model(joined.panel, request.shared, self._pcs(request.components))
             values = model.answer(name, step)
         words = steps.scale(name, request).encode(values).ravel()
+        del values
         if name == steps.SCAN:
             votes = np.zeros(joined.share.tally.size, np.int32)
             votes[joined.share.slots] = joined.share.votes

@@ -24,12 +24,15 @@ ANCESTRY, START, NULL, SCAN, REFIT, FIRTH = "ancestry", "start", "null", "scan",
 META = "meta-"
 MAX_ROUNDS = {START: 1, NULL: 15, SCAN: 1, REFIT: 6, FIRTH: 1}
 # The most numbers in one sum. More variants take more questions, and no more memory.
-MAX_VALUES = 1 << 24
+MAX_VALUES = 1 << 23
 # The log odds ratios at which Firth's likelihood is taken, toward the variant's effect.
 FIRTH_GRID = np.arange(-8, 37) / 4
 
 # The columns of a scan. The sums with the whitened covariates follow them.
 SCORE, INFORMATION, COPIES, CALLED, SCAN_COLUMNS = range(5)
+
+# The most that a person adds to a sum of a refit. Only a fit that diverges comes near it.
+MOST_PER_PERSON = 256
 
 _ANY_UNITS = Scale(top=340, words=MAX_WORDS)
 Size = Annotated[int, Meta(ge=0, le=10**9)]
@@ -136,7 +139,5 @@ def scale(name: str, request: Request) -> Scale:
     """Sums over variants are free of units, and so bounded by the number of people."""
     if name in (START, NULL):
         return _ANY_UNITS
-    each = math.sqrt(request.step.size) if name == ANCESTRY else 1 if name == SCAN else 64
-    return Scale(
-        math.ceil(math.log2(4 * each * sum(request.people.values()))), 1, len(request.people)
-    )
+    each = {ANCESTRY: 4 * math.sqrt(request.step.size), SCAN: 4}.get(name, MOST_PER_PERSON)
+    return Scale(math.ceil(math.log2(each * sum(request.people.values()))), 1, len(request.people))

@@ -101,6 +101,11 @@ def read_cohort(
     selection.leave_out(np.isnan(trait), "missing_trait")
     covariates = [reader.covariate(name) for name in (*task.covariates, *own)]
     for covariate in covariates:
+        if np.isnan(covariate.values).all():
+            raise FedqError(
+                f"{table.path}: `{covariate.name}` is empty for everyone who is genotyped.",
+                "Fill it in. If it is a site covariate, you can remove the column instead.",
+            )
         selection.leave_out(np.isnan(covariate.values), "missing_covariate")
     span, chosen = selection.settle(covariates, history), selection.chosen
 

@@ -78,6 +78,11 @@ class Reader:
             "Name their value in task.case.",
         )
 
+    @property
+    def _usual_missing(self) -> tuple[int, ...]:
+        """PLINK's files use 0 and -9 side by side."""
+        return USUAL_MISSING if _label(str(self.task.missing or 0)) == "0" else ()
+
     def _declared_missing(self, name: str) -> Mask:
         if self.task.missing is None:
             return np.zeros(self.table.rows, bool)
@@ -97,7 +102,7 @@ class Reader:
                 'for cases and controls, model = "logistic".',
             )
         values = np.where(missing, np.nan, cells.numbers)
-        for code in USUAL_MISSING if self.task.missing is None else ():
+        for code in self._usual_missing:
             if (coded := values == code).any():
                 if (values[~coded] < code / 2).any():
                     raise FedqError(
@@ -120,7 +125,7 @@ class Reader:
                 f"{self.table.path}: `{name}` is read as labels, and has over {MAX_LABELS}.",
                 "Write numbers without units, and a disease status as 0/1 or 1/2.",
             )
-        usual = map(str, USUAL_MISSING if self.task.missing is None else ())
+        usual = map(str, self._usual_missing)
         labels = sorted({_label(text) for text in texts}.difference(usual))
         number = {label: at for at, label in enumerate(labels)}
         values = np.array([*(number.get(_label(text), np.nan) for text in texts), np.nan])[index]

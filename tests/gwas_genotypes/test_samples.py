@@ -83,7 +83,14 @@ def test_zero_is_missing_only_if_the_job_says_so_and_only_in_the_trait(world, re
 
 @pytest.mark.parametrize(
     ("cell", "task"),
-    [("NA", {}), ("", {}), ("-9", {}), ("-999.0", {}), ("999", {"missing": 999})],
+    [
+        ("NA", {}),
+        ("", {}),
+        ("-9", {}),
+        ("-999.0", {}),
+        ("999", {"missing": 999}),
+        ("-9", {"missing": 0}),
+    ],
 )
 def test_missing_codes(world, read, cell, task):
     assert read(with_first(world, "y", cell), **task).left_out == {"missing_trait": 1}
@@ -115,6 +122,11 @@ def test_faults_are_named_without_the_value(world, read, column, cell, task, cau
     with pytest.raises(FedqError, match=cause) as error:
         read(with_first(world, column, cell), **task)
     assert len(cell) < 2 or cell not in str(error.value).replace(str(world.folder), "")
+
+
+def test_an_empty_covariate_is_named(world, read):
+    with pytest.raises(FedqError, match="`age` is empty"):
+        read(world.samples.with_columns(age=None), covariates=["age"])
 
 
 def test_ids_that_match_nobody(world, read):
