@@ -16,10 +16,10 @@ import pytest
 import tomli_w
 from safetensors.numpy import load_file
 
+from fedq import run
 from fedq.errors import FedqError
 from fedq.job import parse_job
 from fedq_broker.local import KINDS, free_port
-from fedq_scenarios.local.api import run
 from fedq_scenarios.local.federation import LocalFederation
 from fedq_scenarios.local.workspace import Plan
 from support.broker import broker  # noqa: F401
@@ -183,7 +183,7 @@ def test_a_site_that_cannot_join_ends_the_run_and_a_corrected_one_takes_its_plac
     children = psutil.Process().children(recursive=True)
     sites = THREE | {"odd": {"size": 3}}
     with pytest.raises(FedqError, match=r"(?s)Site odd: .*`w`"):
-        run(job(ENDLESS), data(sites), "first", trainer="puller.py:Puller")
+        run(job(ENDLESS), data(sites), "out", trainer="puller.py:Puller")
     assert psutil.Process().children(recursive=True) == children
 
     arguments = command(THREE | {"d": {}}, updates=ENDLESS)
@@ -201,11 +201,14 @@ def test_the_others_finish_without_sites_that_fail_in_training():
     assert "Site e left before the end. Its process died 4 times" in done.stdout
 
 
-def test_the_run_fails_if_too_few_are_left():
+def test_the_run_fails_if_too_few_are_left_and_resumes_once_mended():
     said = fedq(*command(THREE | {"c": {"raises_at": 2}}, updates=5), ok=False).stderr
     error = said[said.index("error: Site c: ") :]
     assert "ZeroDivisionError" in error
     assert "Too few sites" in error
+    first = landed()
+    fedq(*command(THREE, updates=5))
+    assert (landed()[:1], len(landed())) == (first, 5)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +248,7 @@ async def test_python_runs_it_inside_an_event_loop_and_from_an_earlier_model(mon
 def test_a_script_needs_no_main_guard():
     sites = {name: str(path) for name, path in data(THREE).items()}
     Path("script.py").write_text(
-        "from fedq_scenarios.local.api import run\n"
+        "from fedq import run\n"
         f"print(run({job(1)}, {sites}, 'out', trainer='puller.py:Puller')['version'])\n"
     )
     assert subprocess.check_output([sys.executable, "script.py"], text=True) == "1\n"

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -25,8 +25,8 @@ from fedq_scenarios.local.workspace import Plan, Workspace
 BROKER = "broker"
 MOST_RESTARTS = 3
 _POLL_S = 0.1
-# How long sites get to exit by themselves, and so to leave word of their own failures.
-_PARTING_S = 1.5
+# How long sites get to exit by themselves; and one that has failed, to leave word of why.
+_PARTING_S, _LAST_WORD_S = 1.5, 10.0
 
 Summary = dict[str, Any]
 
@@ -136,13 +136,16 @@ class LocalFederation:
         """The summary once the job is done. If it has failed, the cause is raised."""
         with self._lock:
             self._attend(wait_s)
+            if self._ended:
+                self._let_sites_part(_PARTING_S, self.plan.sites)
+                self._let_sites_part(_LAST_WORD_S, self._known_to_have_failed())
             if any(not failure.in_training for failure in self.failures.values()):
-                self._let_sites_part(_PARTING_S if self._ended else _POLL_S)
-                self.workspace.note("failed")
+                self._let_sites_part(_POLL_S, self.plan.sites)
+                stopped = {name for name, each in self.failures.items() if not each.in_training}
+                self.workspace.note_failure(stopped & self.plan.sites.keys())
                 raise FedqError("\n".join(describe_failures(self.failures)))
             if not self._ended:
                 return None
-            self._let_sites_part(_PARTING_S)
             self.workspace.note("done")
             summary: Summary = json.loads((self.workspace.out / "summary.json").read_bytes())
             return summary
@@ -208,9 +211,13 @@ class LocalFederation:
             in_training=may_leave,
         )
 
-    def _let_sites_part(self, limit_s: float) -> None:
+    def _known_to_have_failed(self) -> list[str]:
+        sites = (self.status() or {}).get("sites", {})
+        return [name for name, site in sites.items() if site["state"] == "failed"]
+
+    def _let_sites_part(self, limit_s: float, sites: Iterable[str]) -> None:
         deadline = time.monotonic() + limit_s
-        staying = self.plan.sites.keys() - self._leaving
+        staying = set(sites) - self._leaving
         while staying & self.pids.keys() and (left_s := deadline - time.monotonic()) > 0:
             self._attend(left_s)
 

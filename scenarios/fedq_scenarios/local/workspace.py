@@ -1,9 +1,10 @@
 """The folder of a local run. Its parties are provisioned as in a deployment, under parties/."""
 
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,8 +20,11 @@ from fedq.provisioning.files import read_document, write_document
 from fedq_sites.approval import approve_in_advance, settings_hash
 from fedq_sites.folder import Site
 
+# A false start: a site could not join, so whatever the others did meanwhile lacks that site.
+State = Literal["begun", "false start", "failed", "done"]
+
 _RESULTS = ("model.safetensors", "results.tsv")
-_LEFTOVERS = ("summary.json", "status.json")
+_LEFTOVERS = ("summary.json", "status.json", "ledger.jsonl")
 _SAMPLED_BYTES = 4 << 20
 _SAMPLED_FILES = 200
 _ELSEWHERE = "Run it as before to resume it, or give a new --out. Nothing was changed."
@@ -64,7 +68,7 @@ class _Input(msgspec.Struct, frozen=True):
 
 
 class _Record(Document, frozen=True):
-    state: Literal["begun", "failed", "done"]
+    state: State
     job: str
     sites: list[str]
     inputs: dict[str, _Input]
@@ -83,6 +87,7 @@ class Workspace:
     def prepare(self, chunk_bytes: int) -> None:
         """Provisions whatever is missing, so an interrupted start is simply repeated."""
         self._check_earlier_run()
+        self._fresh = not self._holds_results()
         self.note("begun")
         federation = Federation(self.folder(AGGREGATOR))
         if not federation.exists:
@@ -97,14 +102,18 @@ class Workspace:
             site.join(read_invitation(federation.invitation_path(name)), consents=lambda _: True)
             approve_in_advance(site, self._plan.job)
 
-    def note(self, state: Literal["begun", "failed", "done"]) -> None:
+    def note(self, state: State) -> None:
         write_document(self._record_path, self._record(state))
+
+    def note_failure(self, unable_to_join: Collection[str]) -> None:
+        never_in = set(unable_to_join).difference(*self._landed())
+        self.note("false start" if self._fresh and never_in else "failed")
 
     @property
     def _pod_size(self) -> int:
         return self._plan.job.groups.min_size
 
-    def _record(self, state: Literal["begun", "failed", "done"]) -> _Record:
+    def _record(self, state: State) -> _Record:
         plan = self._plan
         inputs = {what: _Input(str(path), _sample(path)) for what, path in plan.inputs().items()}
         job = settings_hash(msgspec.structs.replace(plan.job, timing=Timing()))
@@ -121,7 +130,9 @@ class Workspace:
             return
         before = read_document(self._record_path, _Record, "the record of a run")
         now = self._record("begun")
-        if before.state == "failed" and not self._holds_results():
+        if before.state == "false start":
+            self._clear(before)
+        elif before.state == "failed" and not self._holds_results():
             if (before.job, before.sites, before.inputs) != (now.job, now.sites, now.inputs):
                 self._clear(before)
         elif before.job != now.job:
@@ -133,11 +144,14 @@ class Workspace:
         elif changed := _changed_input(before, now):
             raise FedqError(f"{self.out} holds a run, and {changed} is not the same.", _ELSEWHERE)
 
+    def _landed(self) -> Iterator[list[str]]:
+        """The sites of each group that has landed."""
+        if (ledger := self.out / "ledger.jsonl").exists():
+            with ledger.open("rb") as file:
+                yield from (json.loads(line)["sites"] for line in file if line.endswith(b"\n"))
+
     def _holds_results(self) -> bool:
-        ledger = self.out / "ledger.jsonl"
-        return (self.out / "results.tsv").exists() or (
-            ledger.exists() and ledger.stat().st_size > 0
-        )
+        return (self.out / "results.tsv").exists() or any(self._landed())
 
     def _clear(self, before: _Record) -> None:
         """A run that failed before it had anything to show makes way for the corrected one."""
