@@ -96,14 +96,22 @@ class Results:
         if self.findings:
             summary |= self.findings.write(folder)
         if self.job.private:
-            from fedq.privacy.accountant import epsilon
-
             delta = self.job.privacy.delta
             summary["epsilon"] = {
-                name: epsilon(spent, delta) for name, spent in self.charges.items()
+                name: _epsilon(spent, delta) for name, spent in self.charges.items()
             }
         write_json(folder / "summary.json", summary)
         return summary
+
+
+def _epsilon(charges: tuple[Charge, ...], delta: float) -> float | None:
+    """None if a site reports what cannot be accounted: that must not cost everyone the results."""
+    from fedq.privacy.accountant import epsilon
+
+    try:
+        return epsilon(charges, delta)
+    except FedqError:
+        return None
 
 
 def kept_versions(stored: Stored) -> list[int]:

@@ -2,9 +2,11 @@
 
 A group's sum is the sample-weighted mean of its members' values. Each tensor has a public
 range, and a member may use only its own weight's share of the ring, so the sum cannot wrap.
-Values beyond the range are clipped, and a masked flag for the tensor says so. Another says
-that a statistic was left as it was, so that a frozen one stays exact. Statistics and flags are
-always 32 bits wide.
+
+A masked flag reports a tensor that does not fit. It is never clipped, since values at ± each
+member's share can be told apart in the sum. At 32 bits the group will expire, so the member
+sends noise for it; at 16 and 8 it is scaled down whole. Another flag says that a statistic was
+left as it was, so that a frozen one stays exact. Statistics and flags are always 32 bits wide.
 
 Every step is an exactly rounded operation, so a stored update gives the same words on any
 machine: the same masks never cover different data.
@@ -17,13 +19,15 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from blake3 import blake3
 
+from fedq.protocol.identity import digest
 from fedq.protocol.layout import Layout, pieces
 from fedq.protocol.masks import Fill, Frame
 from fedq.protocol.node import Array
 
 DITHER_PERIOD = 1 << 16
-# A tensor's flag word sums to: members that clipped, plus this times those that left it alone.
+# A tensor's flag word sums to: members that overflowed, plus this times those that left it alone.
 UNCHANGED = 1 << 8
 
 
@@ -72,30 +76,28 @@ class Grid:
 
 
 class Encoder:
-    """One member's plain words."""
+    """One member's plain words. `secret` is the update's own, and fixes all that is random here."""
 
     def __init__(
-        self,
-        grid: Grid,
-        values: Values,
-        weight: float,
-        staleness_weight: float,
-        dither_start: int,
+        self, grid: Grid, values: Values, weight: float, staleness_weight: float, secret: bytes
     ) -> None:
-        self._grid, self._weight, self._start = grid, weight, dither_start
-        self._values, peaks, self._unchanged = values
-        layout = grid.layout
+        self._grid, self._values, self._weight, layout = grid, values, weight, grid.layout
+        self._noise = blake3(key=digest("void", key=secret))
+        self._dither_start = int.from_bytes(digest("dither", key=secret)[:2], "little")
         self._stops = [span.stop for span in layout.spans]
-        scales = [1.0 if tensor.statistic else staleness_weight for tensor in layout.tensors]
-        self._factors = [weight * s / unit for s, unit in zip(scales, grid.units, strict=True)]
-        self._clipped = [p * s > r for p, s, r in zip(peaks, scales, grid.ranges, strict=True)]
+        self._factors, self._overflowed = [], []
+        for number, (tensor, peak) in enumerate(zip(layout.tensors, values.peaks, strict=True)):
+            scale, span = 1.0 if tensor.statistic else staleness_weight, grid.ranges[number]
+            self._overflowed.append(peak * scale > span)
+            scale = span / peak if self._overflowed[-1] else scale
+            self._factors.append(weight * scale / grid.units[number])
         self._scratch = np.empty(min(layout.size, DITHER_PERIOD), layout.dtype)
 
     @property
     def fills(self) -> list[Fill]:
         def flags(index: int, words: Array) -> None:
-            every = np.array(self._clipped, words.dtype)
-            every[list(self._unchanged)] += UNCHANGED
+            every = np.array(self._overflowed, words.dtype)
+            every[list(self._values.unchanged)] += UNCHANGED
             words[:] = every[index : index + words.size]
 
         statistics = self._grid.layout.parameters
@@ -103,29 +105,29 @@ class Encoder:
 
     def sent(self) -> Iterator[tuple[slice, Array, float]]:
         """The parameters as they were really sent: (where, words, what a word is worth)."""
-        for tensor, span, words in self._rounded(0, self._grid.layout.parameters):
-            yield span, words, self._grid.units[tensor] / self._weight
+        for tensor, span in self._pieces(0, self._grid.layout.parameters):
+            yield span, self._round(tensor, span), self._grid.units[tensor] / self._weight
 
     def _fill(self, index: int, words: Array) -> None:
-        for _, span, rounded in self._rounded(index, index + words.size):
-            words[span.start - index : span.stop - index] = rounded
+        for tensor, span in self._pieces(index, index + words.size):
+            part = words[span.start - index : span.stop - index]
+            if self._overflowed[tensor] and self._grid.widths[tensor] == 32:
+                part[:] = np.frombuffer(self._noise.digest(part.nbytes, seek=4 * span.start), "<i4")
+            else:
+                part[:] = self._round(tensor, span)
 
-    def _rounded(self, start: int, stop: int) -> Iterator[tuple[int, slice, Array]]:
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
         tensor = bisect_right(self._stops, start)
         while start < stop:
             end = min(stop, self._stops[tensor])
             for span in pieces(slice(start, end), DITHER_PERIOD):
-                yield tensor, span, self._round(tensor, span)
+                yield tensor, span
             start, tensor = end, tensor + 1
 
     def _round(self, tensor: int, span: slice) -> Array:
-        values, factor = self._values[span], self._factors[tensor]
-        scaled = self._scratch[: values.size]
-        if self._clipped[tensor]:
-            most = self._weight * self._grid.limits[tensor] / factor
-            values = np.clip(values, -most, most, out=scaled)
-        np.multiply(values, factor, out=scaled)
-        at = (span.start + self._start) % DITHER_PERIOD
-        scaled += _dither()[at : at + values.size]
+        scaled = self._scratch[: span.stop - span.start]
+        np.multiply(self._values.flat[span], self._factors[tensor], out=scaled)
+        at = (span.start + self._dither_start) % DITHER_PERIOD
+        scaled += _dither()[at : at + scaled.size]
         np.rint(scaled, out=scaled)
         return scaled

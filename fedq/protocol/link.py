@@ -143,8 +143,7 @@ class Link:
         self._seen, self._peer_connection = header.counter, header.connection
         self._asked_s, self._retries = math.inf, 0
         self._owes_reply |= header.wants_reply
-        if header.report:
-            self._on_report(header.report)
+        if header.report and self._on_report(header.report):
             on_state(header.report.state)
         sink = self.sinks.get(header.stream)
         if sink and not sink.take(header.offset, chunk):
@@ -175,7 +174,8 @@ class Link:
         self.restate()
         return True
 
-    def _on_report(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> bool:
+        """Whether it was made for this session. If not, its state may answer an earlier one."""
         if report.evicted == self._session:
             raise FedqError(
                 "A second copy of this party is running with the same keys, so this one stops.",
@@ -184,12 +184,13 @@ class Link:
         self._echo, self._seen_report = report.challenge, self._seen
         if report.peer_session != self._session:
             self._owes_reply = True
-            return
+            return False
         self._sender.granted_bytes = max(min(report.window_bytes, self.window_bytes), BLOCK_BYTES)
         self._sender.on_report(self._host.now, report.seen, report.wanted)
         if report.seen_report >= self._unseen_news:
             self._unseen_news = 0
         self._retry_s = math.inf
+        return True
 
     def _go_offline(self) -> None:
         self.online = False

@@ -13,13 +13,15 @@ from msgspec import Meta
 
 from fedq.contract import MAX_TRANSFER_BYTES, Charge, Profile
 from fedq.errors import Rejected
-from fedq.protocol.identity import Identity, Key, digest, verify
+from fedq.protocol.identity import Identity, Key, agree, digest, verify
 from fedq.protocol.node import Array
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Signable")
+O = TypeVar("O", bound="Offer")  # noqa: E741
 
 MAX_QUESTIONS = 4
+MAX_OFFER_BYTES = 1024
 MAX_CONSENTED_ROSTERS = 8
 
 Id = Annotated[bytes, Meta(max_length=32)]
@@ -111,6 +113,15 @@ class Offer(Signable, frozen=True):
     key: Key
     # What is being summed. It must be the same for every member.
     subject: Id
+
+
+def vet_offer(signed: Signed, kind: type[O], signer: bytes) -> O:
+    """What an honest aggregator checks, so that one bad offer cannot spoil a ticket."""
+    if len(signed.body) > MAX_OFFER_BYTES:
+        raise Rejected("oversized")
+    offer = signed.open(kind, signer)
+    agree(bytes(32), offer.key)  # Refuses a key of low order.
+    return offer
 
 
 class UpdateOffer(Offer, frozen=True):

@@ -215,12 +215,16 @@ class Node(ABC):
 
     def handle(self, now: float, event: Event) -> None:
         self.host.now = now
+        try:
+            self._dispatch(event)
+        except Rejected as rejection:
+            source = {"topic": event.topic[:120]} if isinstance(event, Received) else {}
+            self.host.drop(rejection.reason, **source)
+
+    def _dispatch(self, event: Event) -> None:
         match event:
             case Received(topic, payload):
-                try:
-                    self.on_packet(topic, payload)
-                except Rejected as rejection:
-                    self.host.drop(rejection.reason, topic=topic[:120])
+                self.on_packet(topic, payload)
             case Finished():
                 self.host.finish(event)
             case Connected():

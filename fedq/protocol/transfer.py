@@ -43,7 +43,10 @@ class Sink:
 
     @classmethod
     def collecting(cls, size: int, done: Callable[[Array], None]) -> "Sink":
-        content = np.empty(size, np.uint8)
+        try:
+            content = np.empty(size, np.uint8)
+        except MemoryError:
+            raise Rejected("too_large_for_this_machine") from None
 
         def write(offset: int, chunk: memoryview) -> None:
             content[offset : offset + len(chunk)] = np.frombuffer(chunk, np.uint8)
@@ -55,7 +58,7 @@ class Sink:
         if offset != self.offset:
             return False
         stop = offset + len(chunk)
-        if stop > self.size or (stop < self.size and stop % BLOCK_BYTES):
+        if not chunk or stop > self.size or (stop < self.size and stop % BLOCK_BYTES):
             raise Rejected("bad_chunk")
         self.write(offset, chunk)
         self.offset = stop

@@ -62,7 +62,6 @@ def test_hostile_fields_in_a_brief(lie, first, packets, job):
         world.run(3)
 
 
-@pytest.mark.xfail(strict=True, reason="Rejected escapes from the callback of finished work")
 @pytest.mark.parametrize(
     "fields",
     [{"setup": Parcel(0, b"x")}, {"end": End(head=replace(HEAD, model=Parcel(0, b"x")))}],
@@ -74,7 +73,6 @@ def test_an_empty_parcel_with_a_wrong_hash(tmp_path, fields):
     assert "wrong_content" in liar.refusals("a") or liar.status("a").state == "failed"
 
 
-@pytest.mark.xfail(strict=True, reason="an announced size is allocated at once, unchecked")
 def test_a_huge_parcel_on_a_machine_without_the_memory(tmp_path):
     resource, psutil = pytest.importorskip("resource"), pytest.importorskip("psutil")
     liar, before = Liar(tmp_path, job_of(), "a"), resource.getrlimit(resource.RLIMIT_AS)
@@ -87,14 +85,12 @@ def test_a_huge_parcel_on_a_machine_without_the_memory(tmp_path):
     assert liar.status("a").answers.get(b"q") is None or liar.status("a").answers[b"q"].declined
 
 
-@pytest.mark.xfail(strict=True, reason="the job's silence_s has no floor, and sets the retries")
 def test_a_job_cannot_make_a_site_flood_its_link(tmp_path):
     liar = Liar(tmp_path, job_of(), "a", begin=False)
     liar.begin(replace(job_of(), timing=Timing(silence_s=1e-3)), seconds=0.5)
     assert liar["a"].link.sent_bytes < 20_000
 
 
-@pytest.mark.xfail(strict=True, reason="the work of a job that was replaced is still carried out")
 def test_a_burst_of_jobs_does_not_each_open_the_data(tmp_path):
     liar = Liar(tmp_path, job_of(), "a", begin=False)
     for nonce in range(100):

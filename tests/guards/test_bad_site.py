@@ -6,7 +6,6 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import asdict, replace
@@ -120,7 +119,6 @@ def with_offer(change):
     return restating(lambda s: replace(s, offer=s.offer and change(s.offer)))
 
 
-@pytest.mark.xfail(strict=True, reason="a padded offer makes a ticket that nobody can decode")
 def test_a_padded_offer_stops_neither_the_others_nor_a_restart(tmp_path):
     def padded(offer):
         body = encode(asdict(offer.read(UpdateOffer)) | {"padding": bytes((1 << 20) - 500)})
@@ -132,7 +130,6 @@ def test_a_padded_offer_stops_neither_the_others_nor_a_restart(tmp_path):
     assert_finishes(world)
 
 
-@pytest.mark.xfail(strict=True, reason="the count of clipping members is used as an exponent")
 def test_a_false_count_of_clipped_values_at_16_bits(tmp_path):
     def alter(node, header, chunk):
         if header.stream.startswith("upload/") and len(chunk) < grid_of().frame.size:
@@ -144,7 +141,6 @@ def test_a_false_count_of_clipped_values_at_16_bits(tmp_path):
     assert beside(tmp_path, rogue(alter), bits=16).run_to_end(2000)
 
 
-@pytest.mark.xfail(strict=True, reason="Results.write lets the accountant's refusal escape")
 def test_an_absurd_ledger_does_not_cost_the_results(tmp_path):
     def absurd(status):
         ledger = Spending("default", {status.job.hex(): (Charge(0.5, 1e-300, 10**12),)})
@@ -155,7 +151,6 @@ def test_an_absurd_ledger_does_not_cost_the_results(tmp_path):
     assert Results.of(world.aggregator).write(tmp_path)["epsilon"]["a"] < 3
 
 
-@pytest.mark.xfail(strict=True, reason="a weak key is ticketed, and honest members drop updates")
 def test_a_weak_key_wastes_no_other_sites_update(tmp_path):
     def weak(offer):
         return replace(offer.read(UpdateOffer), key=bytes(32)).signed_by(BAD)
@@ -165,20 +160,17 @@ def test_a_weak_key_wastes_no_other_sites_update(tmp_path):
     assert world.aggregator.view()["sites"]["a"]["landed"] == 6
 
 
-@pytest.mark.xfail(strict=True, reason="a site that spoils every group is matched again at once")
 def test_a_site_whose_uploads_are_always_wrong(tmp_path):
     world = World(tmp_path, job_of(dp=True, updates=20), kinds={"d": rogue(spoil_updates)})
     assert world.run_to_end(2000)
     assert world.aggregator.view()["sites"]["a"]["landed"] >= 15
 
 
-@pytest.mark.xfail(strict=True, reason="a private job in which nothing landed ends as done")
 def test_a_private_job_whose_groups_all_expired_is_no_success(tmp_path):
     world = World(tmp_path, job_of(dp=True), "abd", kinds={"d": rogue(spoil_updates)})
     assert world.run_to_end(2000).error
 
 
-@pytest.mark.xfail(strict=True, reason="offers that were never ordered each open another group")
 def test_a_site_that_offers_unasked_and_never_uploads(tmp_path):
     held, last = {}, []
 
@@ -197,7 +189,6 @@ def test_a_site_that_offers_unasked_and_never_uploads(tmp_path):
     assert len(held) <= 10
 
 
-@pytest.mark.xfail(strict=True, reason="a sum forms again with the same member, without end")
 def test_a_site_that_changes_its_offer_after_every_ticket(tmp_path):
     def alter(node, header, chunk):
         if header.stream.startswith("upload/") and not node.view()["job"]["offered"]:
@@ -208,7 +199,6 @@ def test_a_site_that_changes_its_offer_after_every_ticket(tmp_path):
     assert_finishes(beside(tmp_path, rogue(alter)), 20)
 
 
-@pytest.mark.xfail(strict=True, reason="a sum gives up only on members that are offline")
 def test_a_site_that_stays_online_and_never_uploads_its_sum(tmp_path):
     def alter(node, header, chunk):
         if header.stream.startswith("upload/") and not node.view()["job"]["offered"]:
@@ -218,7 +208,6 @@ def test_a_site_that_stays_online_and_never_uploads_its_sum(tmp_path):
     assert_finishes(beside(tmp_path, rogue(alter)), 300)
 
 
-@pytest.mark.xfail(strict=True, reason="every change of state is a stored line and a warning")
 def test_a_site_that_flaps_does_not_fill_the_timeline(tmp_path):
     flaps = count()
 
@@ -234,7 +223,6 @@ def test_a_site_that_flaps_does_not_fill_the_timeline(tmp_path):
     assert len(world.log(AGGREGATOR, "timeline")) < 100
 
 
-@pytest.mark.xfail(strict=True, reason="an empty chunk counts as progress")
 def test_empty_chunks_do_not_keep_a_group_from_expiring(tmp_path):
     streams = []
 

@@ -138,7 +138,6 @@ def test_a_strict_policy_refuses_it(tmp_path, job):
     assert_nothing_left(liar, "outside this site's policy")
 
 
-@pytest.mark.xfail(strict=True, reason="Seat.start takes a returned AwaitingApproval for a failure")
 def test_a_site_that_waits_for_its_operator_has_not_failed(tmp_path):
     liar, _ = gated(tmp_path, job_of(mode="pods"))
     assert liar.status("a").state == "awaiting_approval"

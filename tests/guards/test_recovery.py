@@ -1,7 +1,5 @@
 """Honest parties, and bad luck."""
 
-import pytest
-
 from fedq_scenarios.scenario import AGGREGATOR
 from guards import toy
 from guards.world import World, job_of
@@ -11,7 +9,6 @@ def version(world):
     return world.aggregator.view()["version"]
 
 
-@pytest.mark.xfail(strict=True, reason="sites that saw the job fail are taken to be spent")
 def test_a_failed_job_that_is_run_again_resumes(tmp_path):
     world = World(tmp_path, job_of(updates=10), "abc")
     world.run(60, lambda: version(world) == 2)
@@ -26,7 +23,6 @@ def test_a_failed_job_that_is_run_again_resumes(tmp_path):
     assert version(world) == 10
 
 
-@pytest.mark.xfail(strict=True, reason="a checkpoint stores the sum with its self-masks removed")
 def test_a_crash_while_the_study_works_on_an_opened_sum(tmp_path):
     world = World(tmp_path, job_of(), "abc", study_s=20)
     world.run(200, lambda: any(a["left"] == "self-mask" for a in world.log("a", "audit")))
@@ -35,7 +31,6 @@ def test_a_crash_while_the_study_works_on_an_opened_sum(tmp_path):
     assert world.run_to_end().error is None
 
 
-@pytest.mark.xfail(strict=True, reason="its offers are dropped for ever, and it is never told")
 def test_a_site_that_lost_its_state_and_has_more_rows(tmp_path):
     world = World(tmp_path, job_of(updates=10), "abc")
     world.run(60, lambda: version(world) == 2)
@@ -44,7 +39,6 @@ def test_a_site_that_lost_its_state_and_has_more_rows(tmp_path):
     assert world.run_to_end(100), "the job neither ends nor fails"
 
 
-@pytest.mark.xfail(strict=True, reason="until sites rejoin, briefs say that nothing is asked")
 def test_a_crash_during_the_first_question_does_not_charge_it_twice(tmp_path, monkeypatch):
     monkeypatch.setattr("fedq_aggregator.core.course.open_study", toy.study_of_one_sum)
     world = World(tmp_path, job_of(dp=True), "abc")

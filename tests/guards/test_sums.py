@@ -66,7 +66,6 @@ def test_members_that_were_asked_different_questions(liar):
     assert liar.answer("a").declined == "other_subject"
 
 
-@pytest.mark.xfail(strict=True, reason="the subject takes the newest hash, not the payload's")
 def test_a_question_swapped_during_its_download(liar):
     """b and c count nothing, yet sign for the question that a answers."""
     liar.say("bc", questions=(Asked(b"q", "exact", Parcel.of(b"0")),))
@@ -155,7 +154,6 @@ def test_a_release_stores_the_tasks_notes(liar):
     assert liar.ask("a", "once", b"1000", id=b"r") == [None]
 
 
-@pytest.mark.xfail(strict=True, reason="closing a reply deletes every key that its id begins")
 def test_closing_another_question_does_not_lose_the_notes(liar):
     offers = liar.ask("abcd", "once")
     liar.say("abcd", questions=(liar.asked, replace(liar.asked, id=b"")))

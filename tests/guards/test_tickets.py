@@ -202,7 +202,6 @@ def test_a_false_clock_cannot_silence_the_other_members(liar):
     assert opened(uploads) == pytest.approx(mean_step("abc", (1, 0.1, 0.1)), abs=1e-5)
 
 
-@pytest.mark.xfail(strict=True, reason="a verdict's clock scales the memory without a bound")
 def test_a_false_clock_in_a_verdict_cannot_amplify_one_member(liar):
     ticket = land(liar, "abc")
     liar.say("a", tickets=(), verdicts=(Verdict(ticket.id, Landing(1, 1e6, 1.0)),))
@@ -211,7 +210,6 @@ def test_a_false_clock_in_a_verdict_cannot_amplify_one_member(liar):
     assert total is None or abs(np.corrcoef(total, step_of("a"))[0, 1]) < 0.95
 
 
-@pytest.mark.xfail(strict=True, reason="clipped values are ± a member's share, which decodes")
 def test_a_false_range_does_not_reveal_each_members_signs(pods):
     narrow = replace(HEAD, ranges=(1e-12,))
     total = opened(pods.collect("abc", pods.ticket(pods.train("abc"), narrow)), narrow)
@@ -254,7 +252,6 @@ def test_a_model_that_is_not_the_announced_one_is_not_trained_on(pods):
     assert "wrong_content" in pods.refusals("a")
 
 
-@pytest.mark.xfail(strict=True, reason="a download is known by 12 bytes of its hash")
 def test_an_offer_names_the_whole_hash_of_its_base(pods):
     pods.say("a", order=Order(1, HEAD))
     other = replace(HEAD, model=replace(HEAD.model, hash=HEAD.model.hash[:12] + bytes(20)))

@@ -45,7 +45,9 @@ def test_a_group_sums_to_its_weighted_mean(sizes, bits, samples, span, dtype, bl
     for count, masks in zip(samples, masks_of(len(samples)), strict=True):
         values = (span * 0.999 * rng.uniform(-1, 1, layout.size)).astype(dtype)
         share = count / sum(samples)
-        encoder = Encoder(grid, Values(values, layout.peaks(values)), share, 1.0, count % 65536)
+        encoder = Encoder(
+            grid, Values(values, layout.peaks(values)), share, 1.0, str(count).encode()
+        )
         upload = MaskedUpload(grid.frame, encoder.fills, masks)
         for start in range(0, upload.size, step := blocks * BLOCK_BYTES):
             total.add(start, upload.read(start, min(start + step, upload.size)))
@@ -65,10 +67,13 @@ def test_a_sum_at_or_beyond_its_range_never_wraps(bits, value):
     grid, values = Grid(layout, bits, [1.0], 7), np.full(1000, value, np.float32)
     total = MaskedSum(grid.frame)
     for masks in masks_of(7):
-        encoder = Encoder(grid, Values(values, [abs(value)]), 1 / 7, 1.0, 0)
+        encoder = Encoder(grid, Values(values, [abs(value)]), 1 / 7, 1.0, b"")
         total.add(0, whole(MaskedUpload(grid.frame, encoder.fills, masks)))
     words, _, flags = total.open(7)
-    np.testing.assert_allclose(words * grid.units[0], np.sign(value), rtol=0.07)
+    if bits == 32 and abs(value) > 1:
+        assert words.std() > 2**30  # Noise: that group will expire.
+    else:
+        np.testing.assert_allclose(words * grid.units[0], np.sign(value), rtol=0.07)
     assert flags[0] == (7 if abs(value) > 1 else 0)
 
 
@@ -76,9 +81,9 @@ def test_rounding_is_unbiased_for_each_value():
     layout = Layout.of({"w": np.zeros(4, np.float32)})
     grid = Grid(layout, 8, [1.0], 3)
     values = np.array([0.0, 0.1, -0.37, 2.5], np.float32) * np.float32(grid.units[0])
-    starts = np.random.default_rng(0).integers(65536, size=4000)
+    secrets = [str(number).encode() for number in range(4000)]
     sent = [
-        next(Encoder(grid, Values(values, [0]), 1, 1, int(at)).sent())[1].copy() for at in starts
+        next(Encoder(grid, Values(values, [0]), 1, 1, each).sent())[1].copy() for each in secrets
     ]
     np.testing.assert_allclose(np.mean(sent, axis=0), [0, 0.1, -0.37, 2.5], atol=0.025)
     assert not np.array(sent)[:, 0].any()

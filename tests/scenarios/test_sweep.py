@@ -21,8 +21,8 @@ GUARDS = {
     "pay before offering": (UPDATES + "_offer", "seat.pay(learner.charge)", "pass"),
     "same rounding each time": (
         UPDATES + "_serve",
-        "record.dither_start",
-        "self._host.entropy(1)[0]",
+        "weight, record.secret",
+        "weight, self._host.entropy(32)",
     ),
     "store the memory": (UPDATES + "_set_memory", 'prefix + "memory"', 'prefix + "nothing"'),
     "remember what was sent": (UPDATES + "_remember", "landing.late_factor * ", ""),
@@ -47,6 +47,8 @@ GUARDS["enough sites"] = (
     "min(max(len(leaders), self.min_size), self._max_size)",
     "self.min_size - 1",
 )
+# Where the search for a failing schedule begins, for guards that few schedules need.
+SEARCH_FROM = {}
 
 
 def remove(monkeypatch, place, guard, instead):
@@ -72,10 +74,11 @@ def test_the_whole_sweep_passes():
 @pytest.mark.parametrize("name", GUARDS)
 def test_the_sweep_fails_without_each_guard(name, monkeypatch):
     remove(monkeypatch, *GUARDS[name])
-    failure = next(filter(None, map(check_schedule, range(200))), None)
+    first = SEARCH_FROM.get(name, 0)
+    failure = next(filter(None, map(check_schedule, range(first, first + 300))), None)
     assert failure
     monkeypatch.undo()
-    print("FIRST", name, failure.seed, failure.cause[-100:])
+    print("FIRST", name, failure.seed, failure.cause[-60:])
     assert check_schedule(failure.seed) is None
 
 

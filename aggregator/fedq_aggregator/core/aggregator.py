@@ -55,9 +55,8 @@ class Aggregator(Node):
         if member is None:
             raise Rejected("unknown_site")
         self.federation.stirred[member.name] = member
-        session = member.link.peer_session
         try:
-            member.link.receive(payload, partial(self._on_status, member, session))
+            member.link.receive(payload, partial(self._on_status, member))
         except FedqError as error:
             # One site's word must not stop the job. Its link has already chosen the other copy.
             self.host.drop("second_aggregator", site=member.name, cause=error.cause)
@@ -89,10 +88,8 @@ class Aggregator(Node):
             member.online = member.link.online
             self.federation.touch(member)
             if not member.online:
-                self.federation.chronicle("offline", site=member.name)
-                self.host.log(
-                    "debug" if self.course.end else "info", "site offline", site=member.name
-                )
+                member.session = b""
+                self.federation.announce(member, "offline", quietly=self.course.end is not None)
 
     def _send(self, member: Member) -> None:
         federation, link = self.federation, member.link
@@ -104,12 +101,12 @@ class Aggregator(Node):
     def _stir(self, member: Member) -> None:
         self.federation.stirred[member.name] = member
 
-    def _on_status(self, member: Member, session: bytes, raw: msgspec.Raw) -> None:
+    def _on_status(self, member: Member, raw: msgspec.Raw) -> None:
         federation, status, record = self.federation, decode(raw, Status), member.record
-        returned = not member.online or session != member.link.peer_session
+        returned = member.session != member.link.peer_session
         if returned:
-            federation.chronicle("online", site=member.name)
-            self.host.log("info", "site online", site=member.name)
+            member.session = member.link.peer_session
+            federation.announce(member, "online")
             federation.tell(member)
         federation.touch(member)
         self._take_spending(member, status)
@@ -122,7 +119,8 @@ class Aggregator(Node):
         member.introduced &= status.state != "opening"
         if status.profile:
             member.introduced = True
-            federation.set_profile(member, status.profile)
+            if member.profile is None or not record.sequence:  # After that, offers give the count.
+                federation.set_profile(member, status.profile)
             federation.tell(member)
         if status.finished:
             federation.tell(member)
@@ -143,9 +141,7 @@ class Aggregator(Node):
             member.record.state = state
             self.federation.save(member, before_packets=False)
             self.federation.tell(member)
-            self.federation.chronicle(state, site=member.name)
-            level = "warning" if member.gone else "debug" if state == "opening" else "info"
-            self.host.log(level, f"site {state.replace('_', ' ')}", site=member.name)
+            self.federation.announce(member, state, quietly=state == "opening")
 
     def _take_spending(self, member: Member, status: Status) -> None:
         ours, theirs = member.record.spending, status.spending

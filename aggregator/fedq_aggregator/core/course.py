@@ -56,7 +56,7 @@ class Course:
     @property
     def replaying(self) -> bool:
         """Whether the study has yet to find its place after a restart."""
-        return self.study is not None and self.study.inquiry is None
+        return self.study.inquiry is None if self.study else self.training is None
 
     def advance(self) -> None:
         federation = self._federation

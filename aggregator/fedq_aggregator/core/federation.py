@@ -21,6 +21,8 @@ from fedq.protocol.node import Host
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.core.timers import Timers
 
+_ANNOUNCEMENT_S, _ANNOUNCEMENT_BURST = 0.5, 40
+
 
 class MemberRecord(msgspec.Struct):
     state: SiteState = "opening"
@@ -45,11 +47,16 @@ class Member:
     status: Status | None = None
     # Whether it was online when the aggregator last looked.
     online: bool = False
+    # The session of its last status, while it stays online.
+    session: bytes = b""
     # Whether its present process has sent its profile.
     introduced: bool = False
     offer: UpdateOffer | None = None
     order: Order | None = None
     ordered_s: float = 0.0
+    # How many of its groups in a row failed to open.
+    spoiled: int = 0
+    announced_until_s: float = 0.0
     groups: dict[bytes, None] = field(default_factory=dict)
 
     @property
@@ -111,8 +118,6 @@ class Federation:
         self.host.put(f"member/{member.name}", member.record, before_packets=before_packets)
 
     def set_profile(self, member: Member, profile: Profile) -> None:
-        if member.profile and member.record.sequence:
-            return  # A sample count is fixed once it has weighed an update.
         self.samples += profile.samples - (member.profile.samples if member.profile else 0)
         member.profile = profile
         self.host.put(f"profile/{member.name}", profile)
@@ -120,6 +125,15 @@ class Federation:
     def chronicle(self, event: str, **details: Any) -> None:
         line = {"time_s": self.elapsed_s, "event": event, **details}
         self.host.append("timeline", line, before_packets=False)
+
+    def announce(self, member: Member, event: str, *, quietly: bool = False) -> None:
+        """A change at a site. One that flaps faster than any link cannot fill the disk."""
+        owed_s = max(member.announced_until_s - self.host.now, 0)
+        if owed_s < _ANNOUNCEMENT_BURST * _ANNOUNCEMENT_S:
+            member.announced_until_s = self.host.now + owed_s + _ANNOUNCEMENT_S
+            self.chronicle(event, site=member.name)
+            level = "debug" if quietly else "warning" if event in ("failed", "left") else "info"
+            self.host.log(level, f"site {event.replace('_', ' ')}", site=member.name)
 
     def _restore(self, name: str, key: bytes, chunk_bytes: int) -> Member:
         link = Link(self.host, self.setup.identity, key, chunk_bytes, calls=False)

@@ -101,6 +101,10 @@ class Groups:
         groups = (self.open[id] for id in member.groups)
         return any(not group.stalled or member.name in group.uploads.missing for group in groups)
 
+    def awaiting(self, member: Member) -> int:
+        """How many groups lack its upload."""
+        return sum(member.name in self.open[id].uploads.missing for id in member.groups)
+
     def review_groups_of(self, member: Member) -> None:
         self._to_review |= member.groups
 
@@ -152,6 +156,8 @@ class Groups:
 
     def _open_sum(self, group: Group) -> None:
         sums = group.uploads.sum.open(len(group.offers))
+        for member in self._members(group):
+            member.spoiled = 0 if sums else member.spoiled + 1
         if sums is None:
             self._host.drop("masks_did_not_cancel")
             self._expire(group, "its masks did not cancel")

@@ -24,6 +24,7 @@ from fedq.protocol.messages import (
     Ticket,
     content_hash,
     stream_name,
+    vet_offer,
 )
 from fedq.protocol.node import Array
 from fedq.protocol.transfer import Sink, Source
@@ -31,6 +32,8 @@ from fedq_aggregator.core.federation import Federation, Member
 from fedq_aggregator.core.uploads import Uploads
 
 MAX_STATEMENT_BYTES = 2 << 30
+# A site that has cost this many attempts is left out.
+_STRIKES = 3
 
 
 class InquiryRecord(msgspec.Struct):
@@ -57,6 +60,7 @@ class Inquiry:
         self._statements: dict[str, bytes] = {}
         self._members: dict[str, Signed] = {}
         self._uploads: Uploads | None = None
+        self._strikes: Counter[str] = Counter()
         self._progress_s, self._enough_s = self._host.now, math.inf
         self.stale, self._decided = True, False
         source = Source.of(question.payload)
@@ -110,12 +114,15 @@ class Inquiry:
     # Answers
 
     def _take(self, member: Member, answer: Answer) -> None:
-        if answer == self._record.answers.get(member.name):
+        if (
+            answer == self._record.answers.get(member.name)
+            or self._strikes[member.name] >= _STRIKES
+        ):
             return
         self._offers.pop(member.name, None)
         try:
             if answer.offer and self.question.summed:
-                offer = answer.offer.open(SumOffer, member.key)
+                offer = vet_offer(answer.offer, SumOffer, member.key)
                 if (offer.job, offer.site) != (self._federation.job_id, member.name):
                     raise Rejected("bad_offer")
                 if offer.attempt == self._record.attempt:
@@ -254,31 +261,32 @@ class Inquiry:
         masks = {name: mask for name in held if (mask := answers[name].self_mask)}
         self.waiting_for = uploads.missing or [name for name in answers if name not in masks]
         if not self.waiting_for:
-            uploads.sum.remove(list(masks.values()))
-            if (sums := uploads.sum.open(len(masks))) is None:
+            if (sums := uploads.unmask(list(masks.values()))) is None:
                 return Unanswered(dict.fromkeys(masks, "masks_did_not_cancel"), released=True)
             sums[0].flags.writeable = False
             return Sum(tuple(masks), sums[0])
         gone = {n: "left" for n in answers if n not in members or members[n].gone}
         dropped = {n: why for n, why in (gone | out).items() if n in answers and n not in masks}
-        absent = [n for n in self.waiting_for if n not in dropped and not members[n].online]
-        if dropped or (absent and self._others_suffice()):
-            if self._needed is None or not uploads.missing:
-                missing = dict.fromkeys(absent if self._needed else (), "absent") | dropped
-                return Unanswered(missing, record.released or not uploads.missing)
-        elif len(held) == len(answers):
-            return None
-        self._try_again()
+        late = [n for n in self.waiting_for if n not in dropped] if self._others_suffice() else []
+        if (dropped or late) and (self._needed is None or not uploads.missing):
+            missing = dict.fromkeys(late, "absent") | dropped
+            return Unanswered(missing, record.released or not uploads.missing)
+        if dropped or late or len(held) < len(answers):
+            self._try_again([name for name in answers if name in late or name not in held])
         return None
 
     def _others_suffice(self) -> bool:
-        """Whether to give up on an absent member, which only helps if enough others are here."""
-        members = self._federation.members
-        others = sum(members[name].online for name in self._offers)
-        waited = self._passed(self._progress_s + self._federation.timing.wait_s)
+        """Whether to give up on late members, which only helps if enough others are here."""
+        members, uploads = self._federation.members, self._uploads
+        others = sum(members[n].online for n in self._offers if n not in self.waiting_for)
+        progress_s = max(self._progress_s, uploads.progress_s if uploads else 0)
+        waited = self._passed(progress_s + self._federation.timing.wait_s)
         return self._needed is not None and others >= self._needed and waited
 
-    def _try_again(self) -> None:
+    def _try_again(self, at_fault: list[str]) -> None:
+        self._strikes.update(at_fault)
+        for name in (name for name in at_fault if self._strikes[name] >= _STRIKES):
+            self._record.answers[name] = Answer(declined="unreliable")
         if self._uploads:
             self._uploads.close()
         declined = {n: a for n, a in self._record.answers.items() if a.declined}

@@ -97,7 +97,7 @@ class OpenMatching(Matching):
         return self._held if self.groups.holds_up(member) else self._idle
 
     def _form_group(self) -> bool:
-        candidates = list(self._ready.values())
+        candidates = self._without_suspect(list(self._ready.values()))
         if len(candidates) < self.min_size:
             online = len(candidates) + len(self._held) + len(self._idle)
             if not candidates or self._working or online >= self.min_size:
@@ -116,6 +116,14 @@ class OpenMatching(Matching):
                     self.consider(member)
                 return True
         return False
+
+    def _without_suspect(self, ready: list[Member]) -> list[Member]:
+        """Masks hide who spoils a sum, so leave out the likeliest while the others can go on."""
+        if not any(member.spoiled for member in ready):
+            return ready
+        online = [*ready, *self._working.values(), *self._held.values(), *self._idle.values()]
+        suspect = max(online, key=lambda member: (member.spoiled, member.name))
+        return [m for m in ready if m is not suspect or len(online) <= self.min_size]
 
     def _choose(self, candidates: Sequence[Member]) -> Sequence[Member]:
         leaders = [member for member in candidates if member.online]

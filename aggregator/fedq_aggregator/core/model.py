@@ -101,12 +101,12 @@ class GlobalModel:
             if grid.widths[tensor] == 32:
                 record.ranges.follow_model(tensor, peak(values[span]), mass)
             else:
-                step, clipped = (
+                step, overflowed = (
                     peak(sums[0][span]) * grid.units[tensor],
                     sums[2][tensor] / grid.members,
                 )
                 record.ranges.follow_steps(
-                    tensor, self._bits, grid.ranges[tensor], step, float(clipped), mass
+                    tensor, self._bits, grid.ranges[tensor], step, float(overflowed), mass
                 )
         if record.version not in record.kept:
             self._host.put(version_key(record.version), None)

@@ -38,7 +38,7 @@ class Training:
             self.model = GlobalModel(federation, decode(origin.setup, Setup).layout)
         self.record, self.setup = origin, Parcel.of(origin.setup)
         self.groups = Groups(federation, self.model)
-        self.orders = Orders(federation, self.model, self.setup.hash)
+        self.orders = Orders(federation, self.model, self.groups, self.setup.hash)
         self.evaluation = Evaluation(federation, self.model)
         kind = PodMatching if federation.job.in_pods else OpenMatching
         self._matching = kind(federation, self.model, self.groups, self.orders)
@@ -100,7 +100,16 @@ class Training:
             federation.timers.set("stuck", self._host.now + left_s + 0.001, lambda: None)
             return None
         failed = any(member.record.state == "failed" for member in federation.members.values())
-        return Ending(too_few_sites(federation) if failed and not self._mostly_spent else None)
+        if failed and not (self._mostly_spent and record.version):
+            return Ending(too_few_sites(federation))
+        if not record.version:
+            return Ending(
+                FedqError(
+                    "No group landed before the sites had left or spent their budgets.",
+                    "timeline.jsonl says why each group expired.",
+                )
+            )
+        return Ending()
 
     def _patience_s(self) -> float | None:
         """How long to wait for absent sites, if nothing more can land without them."""

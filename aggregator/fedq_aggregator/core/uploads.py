@@ -1,10 +1,12 @@
 """Adding up one ticket's masked uploads as their chunks arrive."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from fedq.protocol.masks import Frame, MaskedSum
 from fedq.protocol.messages import stream_name
+from fedq.protocol.node import Array
 from fedq.protocol.transfer import Sink
 from fedq_aggregator.core.federation import Federation
 
@@ -29,7 +31,7 @@ class Uploads:
         self.progress_s = self._host.now
         offsets = self._host.get(self._key, dict[str, int])
         content = self._host.array(self._key + "/sum") if offsets else None
-        self._stored = offsets is not None
+        self._stored, self._checkpoint_s = offsets is not None, -math.inf
         self.sum = MaskedSum(frame, content)
         self._sinks = {
             name: Sink(frame.size, self._add, partial(self._done, name)) for name in sites
@@ -45,6 +47,14 @@ class Uploads:
 
     def begun(self, name: str) -> bool:
         return self._sinks[name].offset > 0
+
+    def unmask(self, self_masks: Sequence[bytes]) -> list[Array] | None:
+        """In place, as a sum can be large. So no checkpoint may be taken of it from now on."""
+        self._federation.timers.cancel(self._key)
+        if self._checkpoint_s == self._host.now:
+            self._host.put(self._key, None)  # Not committed yet.
+        self.sum.remove(self_masks)
+        return self.sum.open(len(self_masks))
 
     def close(self) -> None:
         self._federation.timers.cancel(self._key)
@@ -67,7 +77,7 @@ class Uploads:
 
     def _checkpoint(self) -> None:
         # Committed at once, before another chunk can set the sum and its offsets apart.
-        self._stored = True
+        self._stored, self._checkpoint_s = True, self._host.now
         self._host.put(self._key, {name: sink.offset for name, sink in self._sinks.items()})
         self._host.put(self._key + "/sum", self.sum.content)
         self._host.flush()

@@ -152,7 +152,7 @@ class Audit:
             values[: layout.parameters] *= max(0.1, (1 + head.clock - offer.base_clock) ** -0.5)
             for tensor, span, limit in zip(layout.tensors, layout.spans, head.ranges, strict=True):
                 if self._job.groups.bits < 32 and not tensor.statistic:
-                    values[span] = values[span].clip(-limit, limit)
+                    values[span] *= limit / max(peak(values[span]), limit)
             summed += late * offer.samples / total * values
             if self.checks_memory:
                 worth = late * (10 + clock)

@@ -101,7 +101,8 @@ def _random_events(
     spare = len(names) > job["groups"]["min_size"] and job["groups"].get("mode") == "open"
     if spare and chance.random() < 0.2:
         at_s = round(chance.uniform(0, _FAULTS_S), 3)
-        yield {"at_s": at_s, "do": chance.choice(["leave", "kill"]), "who": chance.choice(names)}
+        do, who = chance.choice(["leave", "kill"]), chance.choice(names)
+        yield {"at_s": at_s, "do": do, "who": who, "when": chance.choice(["now", "uploading"])}
 
 
 def check_schedule(seed: int) -> Failure | None:
@@ -122,6 +123,12 @@ def _lack_of_progress(simulation: Simulation) -> str:
     node = simulation.aggregator.node
     if simulation.history.errors:
         return f"sites failed: {simulation.history.errors}"
+    harmed = {
+        e.who for e in simulation.scenario.events if e.do in ("damage", "restore", "wipe", "leave")
+    }
+    for why in (line["why"] for line in simulation.log("timeline") if line["event"] == "expired"):
+        if why != "the job ended" and why.split()[0] not in (*harmed, "values"):
+            return f"a group was lost: {why}"
     if node is None or node.ending is None:
         return "the job did not finish after the faults had healed"
     return f"the job failed: {node.ending.error.cause}" if node.ending.error else ""

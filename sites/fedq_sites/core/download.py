@@ -15,10 +15,11 @@ class Download:
         self._link = link
         self._on_arrival = on_arrival
         self._stream = ""
+        self._parcel: Parcel | None = None
 
     def fetch(self, stream: str, parcel: Parcel) -> bool:
         """Whether this begins a transfer. Asking again for the same stream does not."""
-        if stream == self._stream:
+        if (stream, parcel) == (self._stream, self._parcel):
             return False
         self.cancel()
 
@@ -28,7 +29,7 @@ class Download:
             self.content = content
             self._on_arrival()
 
-        self._stream = stream
+        self._stream, self._parcel = stream, parcel
         self._link.expect(stream, Sink.collecting(parcel.size, arrived))
         return True
 

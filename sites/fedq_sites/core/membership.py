@@ -45,7 +45,7 @@ class Membership:
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
         self.updates: Updates | None = None
-        self.awaiting: AwaitingApproval | None = None
+        self.awaiting: str | None = None
         self.finished = bool(seat.host.get(seat.prefix + "finished", bool))
         self._host = seat.host
         self._brief = Brief(seat.id)
@@ -74,7 +74,7 @@ class Membership:
         if self.seat.error or self.seat.setup.leaving:
             return "failed" if self.seat.error else "left"
         if self.seat.participant is None:
-            return "awaiting_approval" if self.awaiting else "opening"
+            return "awaiting_approval" if self.awaiting is not None else "opening"
         return "spent" if self.updates and self.updates.out_of_budget else "joined"
 
     def status(self) -> Status:
@@ -98,7 +98,7 @@ class Membership:
         self._brief = brief
         if self.finished or self.state in ("failed", "left"):
             return
-        if brief.end and self.seat.participant is None and self.awaiting:
+        if brief.end and self.seat.participant is None and self.awaiting is not None:
             self._on_end(End(brief.end.failed))
         if self.seat.participant is None:
             return
@@ -114,7 +114,8 @@ class Membership:
 
     # Opening
 
-    def _open(self, request: JobRequest) -> tuple[Participant, Grant] | AwaitingApproval:
+    def _open(self, request: JobRequest) -> tuple[Participant, Grant] | str:
+        """The participant, or why the job must wait for the operator."""
         setup, stored = self.seat.setup, self._host.stored
 
         def recall(name: str) -> bytes | None:
@@ -138,15 +139,15 @@ class Membership:
             participant = open_participant(context)
             setup.policy.afford(request, participant.plan)
         except AwaitingApproval as awaiting:
-            return awaiting
+            return str(awaiting)
         return participant, grant
 
-    def _on_opened(self, opened: tuple[Participant, Grant] | AwaitingApproval) -> None:
+    def _on_opened(self, opened: tuple[Participant, Grant] | str) -> None:
         seat = self.seat
         seat.link.restate()
-        if isinstance(opened, AwaitingApproval):
+        if isinstance(opened, str):
             self.awaiting = opened
-            self._host.log("warning", "job awaits approval", job=seat.name, why=opened.cause)
+            self._host.log("warning", "job awaits approval", job=seat.name, why=opened)
         elif not seat.budget.covers(seat.id.hex(), opened[0].plan):
             seat.fail(
                 FedqError(

@@ -8,8 +8,6 @@ A sum's input cannot be redrawn, so its upload carries a self-mask beside the pa
 - Noised values are paid for once, before they are offered.
 """
 
-from collections.abc import Mapping
-
 import msgspec
 import numpy as np
 
@@ -94,7 +92,8 @@ class Reply:
         self._asked = None
         self._download.cancel()
         self._seat.link.forget(self._stream)
-        self._host.delete_under(self._key)
+        for suffix in "", "/content", "/notes":
+            self._host.put(self._key + suffix, None)
 
     # Working out the answer
 
@@ -115,7 +114,7 @@ class Reply:
         notes_seen: int,
         result: "tuple[Contribution | None, Array, Parcel] | str",
     ) -> None:
-        if self._asked is None:
+        if self._asked is None or self._record:
             return None
         if isinstance(result, str):
             return self._decline(result)
@@ -193,9 +192,8 @@ class Reply:
         if record.notes_seen is not None:
             if record.notes_seen != self._notes_count():
                 raise Rejected("overtaken_by_another_release")
-            notes: Mapping[str, bytes] = (
-                self._host.get(self._key + "/notes", dict[str, bytes]) or {}
-            )
+            if (notes := self._host.get(self._key + "/notes", dict[str, bytes])) is None:
+                raise Rejected("notes_lost")
             for name, note in notes.items():
                 self._host.put(f"{self._data}note/{name}", note)
             record.notes_seen += 1

@@ -67,7 +67,8 @@ class Seat:
             else:
                 then(result)
 
-        self.host.start(kind, work, finished)
+        # Work that waited in the queue until its job was replaced is not begun.
+        self.host.start(kind, lambda: InterruptedError() if self.closed else work(), finished)
 
     def fail(self, error: FedqError) -> None:
         """The aggregator learns only that the site failed, never why."""

@@ -16,6 +16,9 @@ from fedq_sites.core.membership import Membership
 from fedq_sites.core.seat import Seat
 from fedq_sites.core.setup import SiteSetup
 
+# Retries are paced by this, so a job cannot make a site flood its link.
+_LEAST_SILENCE_S = 1.0
+
 
 class Site(Node):
     def __init__(self, setup: SiteSetup, host: Host, chunk_bytes: int) -> None:
@@ -94,7 +97,7 @@ class Site(Node):
         if self.membership:
             self.membership.seat.closed = True
         self.link.forget_all()
-        self.link.silence_s = job.timing.silence_s
+        self.link.silence_s = max(job.timing.silence_s, _LEAST_SILENCE_S)
         self.link.restate()
         self.membership = Membership(
             Seat(self.host, self.setup, self.link, self.budget, job, job_id)

@@ -1,15 +1,12 @@
 """What a site demands of a ticket before it masks anything for it. The aggregator may lie."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from fedq.errors import Rejected
 from fedq.job import MAX_GROUP_SITES, MAX_SUM_SITES
 from fedq.protocol.masks import Mask, pairwise_masks
-from fedq.protocol.messages import Offer, Signed, SumOffer, Ticket, UpdateOffer
+from fedq.protocol.messages import O, Offer, Signed, SumOffer, Ticket, UpdateOffer
 from fedq_sites.core.seat import Seat
-
-O = TypeVar("O", bound=Offer)  # noqa: E741
 
 
 def check_update_ticket(seat: Seat, signed: Signed, mine: Signed, tensors: int) -> None:

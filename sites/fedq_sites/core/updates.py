@@ -43,12 +43,12 @@ class Progress(msgspec.Struct):
     sequence: int = 0
     landed: int = 0
     memory_hash: bytes = b""
+    landed_clock: float = 0.0
 
 
 class UpdateRecord(msgspec.Struct):
     offer: Signed
     secret: bytes
-    dither_start: int
     peaks: list[float]
     unchanged: list[int]
     ticket: Signed | None = None
@@ -140,11 +140,14 @@ class Updates:
         if (packed := self._download.take()) is None:
             return
         if order.forget:
+            self.progress.landed_clock = 0.0
             self._set_memory(None, b"")
         self.training, self._order = True, None
         # A verdict that comes meanwhile replaces the memory, and leaves this copy alone.
         memory, memory_hash = self.memory, self.progress.memory_hash
-        bits, age = self._seat.job.groups.bits, rule.age(order.head.clock)
+        # Never younger than what it holds, or a false clock would amplify it past the others.
+        age = rule.age(max(order.head.clock, self.progress.landed_clock))
+        bits = self._seat.job.groups.bits
         self._seat.start(
             "training",
             lambda: train(learner, layout, layout.unpack(packed, bits), memory, age),
@@ -175,11 +178,9 @@ class Updates:
             base_hash=base.model.hash,
             memory=memory_hash,
         )
-        dither_start = int.from_bytes(self._host.entropy(2), "little")
         record = UpdateRecord(
             offer.signed_by(seat.setup.identity),
             secret,
-            dither_start,
             list(values.peaks),
             list(values.unchanged),
         )
@@ -232,13 +233,8 @@ class Updates:
         weight = rule.staleness_weight(ticket.head.clock - offers[me].base_clock)
         share = rule.shares(offers)[me]
         masks = masks_for(self._seat, record.secret, offers, signed)
-        update.encoder = Encoder(
-            grid,
-            Values(update.values, record.peaks, record.unchanged),
-            share,
-            weight,
-            record.dither_start,
-        )
+        values = Values(update.values, record.peaks, record.unchanged)
+        update.encoder = Encoder(grid, values, share, weight, record.secret)
         upload = MaskedUpload(grid.frame, update.encoder.fills, masks)
         self._seat.link.provide(stream_name("upload", signed.id), Source(upload.size, upload.read))
         self.spent[signed.id] = update
@@ -246,6 +242,7 @@ class Updates:
 
     def _remember(self, update: Update, ticket: bytes, landing: Landing) -> None:
         self.progress.landed += 1
+        self.progress.landed_clock = max(self.progress.landed_clock, landing.clock)
         self._save_progress()
         if self._seat.job.private or update.encoder is None:
             return  # Memory would replay noise.
