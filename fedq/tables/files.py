@@ -191,18 +191,22 @@ def _find_header(path: Path, head: Sequence[_Row], width: int) -> int:
 
 
 def _read_plain_body(text: str, separator: str, at: int, width: int) -> pl.DataFrame | None:
-    """The fast path, for rows that are all whole and unquoted."""
+    """The fast path, for whole rows with no separator, line break or quote inside a cell."""
     *above, body = text.rstrip("\n").split("\n", at + 1)
-    if len(above) <= at or '"' in body or any(line.count('"') % 2 for line in above):
+    if len(above) <= at or any(line.count('"') % 2 for line in above):
         return None
-    if body.count(separator) != (body.count("\n") + 1) * (width - 1):
+    rows = body.count("\n") + 1
+    if body.count(separator) != rows * (width - 1):
         return None
     try:
-        return pl.read_csv(
+        frame = pl.read_csv(
             body.encode(), has_header=False, separator=separator, schema=_text_schema(width)
         )
     except pl.exceptions.PolarsError:
         return None
+    tricky = pl.all().str.contains_any([separator, '"']).any()
+    whole = frame.height == rows and not ('"' in body and frame.select(tricky).to_numpy().any())
+    return frame if whole else None
 
 
 def _read_any_body(path: Path, text: str, separator: str, at: int, width: int) -> pl.DataFrame:

@@ -96,13 +96,24 @@ class Table:
     def _parse(self, series: pl.Series) -> Cells:
         if series.dtype.is_numeric() or series.dtype == pl.Boolean:
             return Cells(series.cast(pl.Float64).to_numpy(), np.zeros(self.rows, bool))
-        plain = series.cast(pl.String).cast(pl.Float64, strict=False)
-        if plain.null_count() == series.null_count() and not self._has_commas:
+        if (plain := self._read_plainly(series.cast(pl.String))) is not None:
             return Cells(plain.to_numpy(), np.zeros(self.rows, bool))
         text = _tidy(series)
         truth = text.str.to_lowercase().replace_strict(TRUTH, default=None)
         numbers = self._choose_reading(text).fill_null(truth)
         return Cells(numbers.to_numpy(), (numbers.is_null() & text.is_not_null()).to_numpy())
+
+    def _read_plainly(self, text: pl.Series) -> pl.Series | None:
+        """The fast path, for bare numbers whose decimal mark is beyond doubt."""
+        marked = text
+        if self._has_commas:
+            certain = text.str.contains(r",(\d\d?|\d{4,})$|^-?0,").any()
+            if text.str.contains_any(["."] if certain else [".", ","]).any():
+                return None
+            marked = text.str.replace(",", ".", literal=True)
+        plain = marked.cast(pl.Float64, strict=False)
+        odd = plain.null_count() > text.null_count()
+        return None if odd and _tidy(text.filter(plain.is_null())).count() else plain
 
     def _choose_reading(self, text: pl.Series) -> pl.Series:
         """Whether 1,234 is over a thousand: the column's other cells say, or else the file's."""

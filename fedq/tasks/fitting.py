@@ -25,7 +25,8 @@ _NETWORK_LEARNING_RATE = 0.1
 
 def penalty_for(schema: Schema, training: Training, ridge: float | None = None) -> sgd.Penalty:
     """Biases are not penalised. With a `ridge`, that is the least L2, and variants get theirs."""
-    l1, l2, panel = training.l1, max(training.l2, ridge or 0), schema.variants
+    l1, panel = training.l1, schema.variants
+    l2 = max(schema.l2 if training.l2 is None else training.l2, ridge or 0)
     if not (l1 or l2) and ridge is None:
         return sgd.Penalty(proximal=training.proximal)
     strengths = []
@@ -103,7 +104,7 @@ class Fitter:
     def _horizon(self) -> float:
         training, panel = self._training, self._schema.variants
         horizon = _HORIZON[self._link] * max(1, _USUAL_UPDATES / training.updates)
-        if panel and not (training.l1 or training.l2):
+        if panel:
             # Stopping early does what the ridge would. A penalty would do more, since each site
             # applies all of it, but has too few people to pull back.
             return min(horizon, panel.divisor**2 / max(panel.ridge, 1e-9) / training.updates)

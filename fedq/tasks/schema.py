@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedq.contract import Weights
 from fedq.errors import FedqError
+from fedq.settings import NonNegative
 from fedq.tables import Table
 from fedq.tasks.levels import bucket, level_key
 from fedq.tasks.network import Examples, Floats, Link, tensor_shapes
@@ -89,6 +90,8 @@ class Schema(msgspec.Struct, frozen=True):
     hidden: Hidden = ()
     # Their inputs follow the features'.
     variants: Panel | None = None
+    # The L2 penalty of a job that sets none.
+    l2: NonNegative = 0.0
     format: int = FORMAT
 
     @property

@@ -67,7 +67,7 @@ class Training(Settings, frozen=True):
     # Each update trains until the site's own loss stops falling.
     converge: bool = False
     l1: NonNegative = 0.0
-    l2: NonNegative = 0.0
+    l2: NonNegative | None = None
     # FedProx's μ.
     proximal: NonNegative = 0.0
 

@@ -88,7 +88,9 @@ def _prepare(
     columns |= yield from preparer.summarise(wanted)
     target = _target(job, columns)
     inputs = tuple(columns[name] for name in features if name != GENOTYPES)
-    schema = Schema(job.kind, target, inputs, hidden_layers(task), panel)
+    # Unpenalised, a network learns a small table by heart.
+    l2 = 4 / sum(samples.values()) if hidden_layers(task) else 0.0
+    schema = Schema(job.kind, target, inputs, hidden_layers(task), panel, l2)
     schema.check_size()
     return schema
 
