@@ -68,16 +68,18 @@ class SiteData:
         """This site's own GWAS, in the columns that a meta-analysis takes."""
         rows = np.sort(found.variants.rows)
         panel = self.panel(found.haploid, rows, np.zeros(rows.size, bool))
+        del found  # Its names are freed before the table is read again.
 
         def test() -> Arrays:
             estimates = _alone(self._task, self.model(panel, (), pcs), rows.size)
             return {"beta": estimates.beta, "standard_error": estimates.error}
 
+        results = self.cached("results", rows.tobytes() + pcs.tobytes(), test)
         return variant_table(self.genotypes)[rows].with_columns(
-            **self.cached("results", rows.tobytes() + pcs.tobytes(), test),
+            **results,
             frequency=self.quality.means[rows] / 2,
             n=self.quality.called[rows],
-            line=rows + 1,
+            line=(rows + 1).astype(np.uint32),
         )
 
     def cached(self, name: str, inputs: bytes, compute: Callable[[], Arrays]) -> Arrays:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from support.command import fedq
 
 from fedq.errors import MissingExtraError
 from fedq.gwas.genotypes import open_genotypes
 from fedq.gwas.regression_settings import GwasTask
 from fedq_scenarios.bench.regression_peer import measure
-from fedq_scenarios.demos import gwas as demo
+from fedq_scenarios.demos.gwas import COHORTS
+from support.command import fedq
 
 PAGE = (Path(__file__).parents[2] / "docs" / "gwas-genotypes.md").read_text()
 
@@ -43,10 +43,10 @@ def test_the_manual_names_every_setting():
     assert [name for name in GwasTask.__struct_fields__ if f"`{name}`" not in PAGE] == []
 
 
-def test_the_demos_signal_is_found_only_together(tmp_path, capsys):
-    demo.run(tmp_path)
-    hits = re.findall(r"^(\w+) +[\d,]+ .*e-\d+ +(\w+)$", capsys.readouterr().out, re.M)
-    assert dict(hits) == dict.fromkeys(demo.COHORTS, "none") | {"together": "rs3901"}
+def test_the_demos_signal_is_found_only_together(tmp_path):
+    printed = fedq("demo", "gwas", "--out", tmp_path / "demo").stdout
+    hits = re.findall(r"^(\w+) +[\d,]+ .*e-\d+ +(\w+)$", printed, re.M)
+    assert dict(hits) == dict.fromkeys(COHORTS, "none") | {"together": "rs3901"}
 
 
 @pytest.mark.parametrize(("suffix", "module"), [(".vcf", "cyvcf2"), (".pgen", "pgenlib")])

@@ -60,7 +60,7 @@ def test_refitted_logistic_results_are_plinks(hapmap, glm):
     refitted, scored = both.filter(test="wald"), both.filter(test="score")
     assert refitted.height > 200
     assert summary["tests"].get("firth", 0) < 10
-    # plink2 fits in single precision, and takes its SE from the step before its last.
+    # plink2 fits in single precision.
     assert_allclose(refitted["beta"], refitted["BETA"], rtol=2e-5)
     assert_allclose(refitted["standard_error"], refitted["SE"], rtol=2e-4)
     assert_allclose(scored["beta"] / scored["standard_error"], scored["Z_STAT"], atol=0.1)

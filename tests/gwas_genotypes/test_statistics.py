@@ -1,6 +1,7 @@
 """Federated results against textbook fits of the pooled data."""
 
 import subprocess
+import tracemalloc
 
 import numpy as np
 import polars as pl
@@ -148,9 +149,9 @@ def test_unbalanced_rare_variants_give_no_false_hits(make_world):
     world = make_world(people=3000, variants=3000)
     world.copies = draw(world.random, np.full(3000, 0.004), 3000)
     world.add(ill=np.arange(3000) < 45)
-    results, _ = world.run(trait="ill", model="logistic")
-    # Score tests alone would put about 25 below 1e-3.
-    assert (results["neg_log_10_p_value"] > 3).sum() <= 7
+    runs = (world.run(trait="ill", model="logistic", refit_below=p)[0] for p in (0, 0.01))
+    scored, corrected = ((results["neg_log_10_p_value"] > 3).sum() for results in runs)
+    assert corrected <= 7 < scored / 2  # Chance gives 3.
 
 
 def test_a_label_without_cases_does_not_stop_the_fit(world):
@@ -219,3 +220,16 @@ def test_other_builds_stop_the_study_unless_it_matches_by_rsid(world):
     with pytest.raises(FedqError, match="different genome builds"):
         world.run(paths)
     agree(world.run(paths, match="rsid")[0], textbook(world, "linear", []))
+
+
+def test_memory_does_not_grow_with_the_genotype_file(make_world):
+    peaks = []
+    for variants in (400, 400, 3000):  # The first run pays for the imports.
+        world = make_world(people=9000, variants=variants)
+        paths = world.write()
+        world.folder /= f"run{len(peaks)}"
+        tracemalloc.start()
+        world.federation().run(world.job(), paths)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < (paths["a"] / "cohort.bed").stat().st_size
