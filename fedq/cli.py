@@ -19,6 +19,7 @@ def _show_version(asked: bool) -> None:
 
 
 def _options(
+    context: typer.Context,
     _version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
@@ -27,9 +28,10 @@ def _options(
 
     Example: fedq demo
     """
-    from fedq.logs import configure_logs
+    if context.invoked_subcommand != "run":  # Which starts its processes before any import.
+        from fedq.logs import configure_logs
 
-    configure_logs()
+        configure_logs()
 
 
 def build_app() -> typer.Typer:

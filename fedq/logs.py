@@ -27,5 +27,6 @@ def configure_logs(*, json: bool = False, verbose: bool = False) -> None:
             structlog.processors.JSONRenderer() if json else readable,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        # Looked up each time, as a notebook or a test may replace it.
+        logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
     )

@@ -1,6 +1,5 @@
 """`fedq status FED`, or of a job's own folder. When nothing is landing, it says why."""
 
-import time
 from pathlib import Path
 
 from fedq.provisioning.check import expiry_warning
@@ -49,13 +48,6 @@ def report(folder: Path) -> Report:
 def _job_report(out: Path | None) -> Report:
     status = read_status(out) if out else {"running": False}
     status = {"role": "aggregator", "job": None, "version": 0, "sites": {}, **status}
-    if out and status["running"] and status["version"]:
-        # An aggregator with nothing to do does not read its clock, so its ages stand still.
-        quiet_s = time.time() - (out / "ledger.jsonl").stat().st_mtime
-        lag_s = max(quiet_s - status["since_landing_s"], 0)
-        status["since_landing_s"] += lag_s
-        for group in status["groups"]:
-            group["age_s"] += lag_s
     for site in status["sites"].values():
         delta = status["job"]["settings"]["privacy"]["delta"]
         site["epsilon"] = spent(site["charges"], delta) if site["charges"] else None
@@ -85,6 +77,8 @@ def _missing_sites(sites: dict[str, Report]) -> list[str]:
     for state, sentence in _OUT_OF_THE_JOB.items():
         if names := [n for n, site in sites.items() if site["online"] and site["state"] == state]:
             why.append(sentence.format(listed(names)))
+    if behind := [name for name, site in sites.items() if site["roster_is_behind"]]:
+        why.append(f"Have yet to accept the newest roster: {listed(behind)}.")
     return why
 
 

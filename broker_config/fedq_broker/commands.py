@@ -36,7 +36,7 @@ def init(
         typer.Option(metavar="public|FILE", help="Who vouches for a broker that is not fedq's."),
     ] = None,
     chunk_kib: Annotated[
-        int, typer.Option(min=4, max=8192, help="A transfer's pieces; packets are 16 KiB larger.")
+        int, typer.Option(min=16, max=2048, help="A transfer's pieces; packets are 16 KiB larger.")
     ] = 512,
     pod_size: Annotated[int, typer.Option(min=2, max=32, help="The fewest sites in a pod.")] = 3,
     days: Annotated[int, _DAYS] = 398,

@@ -14,6 +14,7 @@ from string import Template
 from typing import Self
 
 from fedq.errors import FedqError
+from fedq.runtime import allocator
 from fedq_broker.tether import Tether
 
 KINDS = ("mosquitto", "embedded")
@@ -42,7 +43,12 @@ def free_port() -> int:
 def launch(command: Sequence[str], log: Path) -> Tether:
     """Start a broker, and return once its log says that it is listening."""
     with log.open("wb") as file:
-        tether = Tether(command, stdout=file, stderr=subprocess.STDOUT)
+        tether = Tether(
+            command,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            env=allocator.ENVIRONMENT | dict(os.environ),
+        )
     try:
         deadline = time.monotonic() + START_LIMIT_S
         while b" running\n" not in log.read_bytes():

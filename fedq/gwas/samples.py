@@ -86,7 +86,7 @@ def read_cohort(
     offered: frozenset[str] | None = None,
     history: History | None = None,
 ) -> Cohort:
-    table = read_table(_find_table(genotypes.path.parent))
+    table = read_table(find_table(genotypes.path.parent))
     own = tuple(name for name in task.site_covariates if name in table)
     allowed = {name_key(name) for name in (table.names if offered is None else offered)}
     for name in (task.trait, *task.covariates, *own):
@@ -95,7 +95,7 @@ def read_cohort(
                 f"The job uses the column `{name}`, which this site's policy does not offer.",
                 "Offer the column, or have the coordinator leave it out.",
             )
-    rows = _join(genotypes, table)
+    rows = join_by_id(genotypes, table)
     reader, selection = Reader(table, task, rows), _Selection(table, rows)
     trait, coding = reader.trait()
     selection.leave_out(np.isnan(trait), "missing_trait")
@@ -121,7 +121,7 @@ def _terms(covariates: list[Covariate], chosen: Mask) -> dict[str, Floats]:
     return {name: values for each in covariates for name, values in each.terms(chosen).items()}
 
 
-def _find_table(folder: Path) -> Path:
+def find_table(folder: Path) -> Path:
     files = {file.name.lower(): file for file in folder.iterdir()}
     if found := [files[name] for name in TABLES if name in files]:
         return found[0]
@@ -130,7 +130,7 @@ def _find_table(folder: Path) -> Path:
     )
 
 
-def _join(genotypes: Genotypes, table: Table) -> NDArray[np.int64]:
+def join_by_id(genotypes: Genotypes, table: Table) -> NDArray[np.int64]:
     """Each genotyped person's row in the table, or -1."""
     column = "#IID" if "#IID" in table else "IID"
     listed, genotyped = table.text(column), genotypes.ids

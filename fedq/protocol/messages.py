@@ -180,6 +180,7 @@ SiteState = Literal["opening", "awaiting_approval", "joined", "spent", "failed",
 
 class Status(Message, frozen=True):
     job: Id = b""
+    roster_revision: Natural = 1
     state: SiteState = "opening"
     profile: Profile | None = None  # Until the brief shows that it arrived.
     spending: Signed | None = None
@@ -229,6 +230,7 @@ class End(Message, frozen=True):
 
 class Brief(Message, frozen=True):
     job: Id
+    roster_revision: Natural = 1
     terms: Signed | None = None  # Until the status shows that it arrived.
     has_profile: bool = False
     spending: Signed | None = None

@@ -70,6 +70,11 @@ class Commit:
     writes: dict[str, bytes | Array | None]
     lines: list[tuple[str, bytes]]
 
+    @property
+    def size(self) -> int:
+        values = [*self.writes.values(), *(line for _, line in self.lines)]
+        return sum(v.nbytes if isinstance(v, np.ndarray) else len(v or b"") for v in values)
+
 
 @dataclass(frozen=True)
 class Note:

@@ -10,7 +10,7 @@ from fedq.protocol.identity import Identity, Key, Roster, check_site_name, diges
 from fedq.provisioning.files import FORMAT, read_document
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES, parse_address
 
-ChunkBytes = Annotated[int, msgspec.Meta(ge=4 << 10, le=8 << 20)]
+ChunkBytes = Annotated[int, msgspec.Meta(ge=16 << 10, le=2 << 20)]
 Login = Literal["certificate", "password", "none"]
 
 

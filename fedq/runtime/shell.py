@@ -15,12 +15,15 @@ import structlog
 
 from fedq.protocol import topics
 from fedq.protocol.node import Commit, Effects, Node, Work
+from fedq.runtime.allocator import reuse_freed_memory
 from fedq.runtime.connection import Connection, Inbox
 from fedq.runtime.endpoint import Endpoint
 from fedq.runtime.exports import STATUS_EVERY_S, append_lines, rewrite_log, write_status
 from fedq.runtime.store import Store
 
 log = structlog.get_logger()
+# The node waits for its commit either way, and for a small one a thread costs more than it frees.
+_INLINE_COMMIT_BYTES = 512 << 10
 _EPOCH_S = time.time() - time.monotonic()
 
 
@@ -82,6 +85,7 @@ class Shell:
 
     async def run(self) -> None:
         """Until the node ends. Cancelling is as safe as a crash."""
+        reuse_freed_memory()
         outputs = self._outputs
         outputs.folder.mkdir(parents=True, exist_ok=True)
         for name in outputs.logs:
@@ -150,6 +154,10 @@ class Shell:
                 return error
             return None
 
+        if commit.size < _INLINE_COMMIT_BYTES:
+            if error := write():
+                raise error
+            return
         self._writing = asyncio.get_running_loop().create_future()
         self._writer.submit(write, self._writing.set_result)
         if error := await asyncio.shield(self._writing):
@@ -166,6 +174,7 @@ class Shell:
             await asyncio.sleep(STATUS_EVERY_S)
 
     def _write_status(self, *, running: bool) -> None:
+        self._node.host.now = now_s()
         write_status(
             self._outputs.folder / "status.json",
             self._node.view(),

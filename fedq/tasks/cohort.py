@@ -29,8 +29,8 @@ def read_cohort(folder: Path, cache: Path | None) -> tuple[Table, "Cohort"]:
     if not any(file.name.lower() in samples.TABLES for file in folder.iterdir()):
         ids = pl.DataFrame({"IID": genotypes.ids})
         return Table(folder / samples.TABLES[0], ids, everyone + 1), Cohort(genotypes, everyone)
-    table = read_table(samples._find_table(folder))
-    rows = samples._join(genotypes, table)
+    table = read_table(samples.find_table(folder))
+    rows = samples.join_by_id(genotypes, table)
     return table.take(rows[rows >= 0]), Cohort(genotypes, everyone[rows >= 0])
 
 

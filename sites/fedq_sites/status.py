@@ -16,6 +16,10 @@ def report(folder: Path) -> Report:
     roster = member.rosters[-1]
     if job := status.get("job"):
         job["epsilon"] = spent(job["charges"], policy.delta) if job["charges"] else None
+    behind = (
+        "There is a newer roster. Give the coordinator's newest invitation to `fedq site join`."
+    )
+    warnings = behind if status.get("roster_is_behind") else None, expiry_warning(site)
     return status | {
         "role": "site",
         "name": member.name,
@@ -23,7 +27,7 @@ def report(folder: Path) -> Report:
         "roster": {"revision": roster.revision, "fingerprint": fingerprint(roster.hash)},
         "epsilon": spent(status.get("charges", ()), policy.delta),
         "epsilon_limit": policy.epsilon,
-        "why": [*_why(status, folder), *filter(None, [expiry_warning(site)])],
+        "why": [*_why(status, folder), *filter(None, warnings)],
     }
 
 

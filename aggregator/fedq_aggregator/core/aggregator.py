@@ -157,6 +157,7 @@ class Aggregator(Node):
         questions = (inquiry.asked_of(member) for inquiry in course.inquiries if not course.end)
         return Brief(
             job=self.federation.job_id,
+            roster_revision=self.federation.setup.roster.revision,
             terms=None if status else self._terms,
             has_profile=member.introduced,
             spending=None if status and status.spending == spending else spending,

@@ -54,6 +54,8 @@ def _site(federation: Federation, member: Member, clock: float) -> dict[str, Any
         "online": member.online,
         "state": member.record.state if member.status or member.profile else "absent",
         "activity": activity,
+        "roster_is_behind": member.status is not None
+        and member.status.roster_revision < federation.setup.roster.revision,
         "samples": member.profile.samples if member.profile else None,
         "landed": member.record.landed,
         "weight": member.record.weight,

@@ -28,7 +28,7 @@ def run(
         Path | None, typer.Option("--from", metavar="MODEL", help="Start from this earlier model.")
     ] = None,
     chunk_kib: Annotated[
-        int, typer.Option(min=4, max=8192, help="A transfer's pieces, for a new DIR.")
+        int, typer.Option(min=16, max=2048, help="A transfer's pieces, for a new DIR.")
     ] = 512,
     json_logs: Annotated[
         bool, typer.Option("--json-logs", help="Every process's log, as JSON lines on stderr.")
@@ -49,7 +49,7 @@ def run(
     try:
         summary = api.run(
             job,
-            _parse_sites(site),
+            parse_sites(site),
             out,
             trainer=trainer,
             earlier_model=earlier_model,
@@ -64,7 +64,7 @@ def run(
     print(describe_outcome(summary, out))
 
 
-def _parse_sites(given: list[str]) -> dict[str, Path]:
+def parse_sites(given: list[str]) -> dict[str, Path]:
     from fedq.errors import FedqError
 
     sites = {}

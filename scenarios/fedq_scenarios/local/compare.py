@@ -34,7 +34,7 @@ def compare(
     from fedq.tasks.schema import FORMAT
     from fedq_scenarios.local import api, commands
 
-    job, sites = read_job(job_file), commands._parse_sites(site)
+    job, sites = read_job(job_file), commands.parse_sites(site)
     table_task(job)
     holdout = job.evaluation.holdout or HOLDOUT
     job = replace(job, evaluation=replace(job.evaluation, holdout=holdout))

@@ -79,11 +79,15 @@ class Membership:
 
     def status(self) -> Status:
         seat, updates, state = self.seat, self.updates, self.state
+        revision = seat.setup.roster.revision
         if self.finished or state in ("failed", "left"):
-            return Status(seat.id, state, spending=seat.budget.signed, finished=self.finished)
+            return Status(
+                seat.id, revision, state, spending=seat.budget.signed, finished=self.finished
+            )
         announced = seat.participant and not self._brief.has_profile
         return Status(
             job=seat.id,
+            roster_revision=revision,
             state=state,
             profile=seat.participant.profile if seat.participant and announced else None,
             spending=seat.budget.signed,

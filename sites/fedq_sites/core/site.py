@@ -31,6 +31,7 @@ class Site(Node):
         self.membership: Membership | None = None
         self._topic = topics.uplink(roster.federation, setup.name)
         self._aggregator_session = b""
+        self._newest_roster = roster.revision
         self._leave_by_s = math.inf
 
     def on_connect(self) -> None:
@@ -60,6 +61,7 @@ class Site(Node):
         brief, membership = decode(raw, Brief), self.membership
         restarted = self._aggregator_session != self.link.peer_session
         self._aggregator_session = self.link.peer_session
+        self._newest_roster = brief.roster_revision
         caught_up = self._catch_up(brief.spending)
         if membership is None or membership.seat.id != brief.job:
             if brief.terms is None:
@@ -110,6 +112,7 @@ class Site(Node):
             "name": self.setup.name,
             "connected": self.connected,
             "aggregator_online": self.connected and self.link.online,
+            "roster_is_behind": self._newest_roster > self.setup.roster.revision,
             "sent_bytes": self.link.sent_bytes,
             "received_bytes": self.link.received_bytes,
             "dropped": dict(self.host.dropped),

@@ -1,0 +1,19 @@
+"""By default glibc hands each freed chunk back to the system, and faults it in again next time."""
+
+import ctypes
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES, _LARGEST_REUSED_BYTES = 32 << 20, 16 << 20
+
+# The same for a broker that we start. Other C libraries ignore it.
+ENVIRONMENT = {
+    "MALLOC_TRIM_THRESHOLD_": str(_KEPT_BYTES),
+    "MALLOC_MMAP_THRESHOLD_": str(_LARGEST_REUSED_BYTES),
+}
+
+
+def reuse_freed_memory() -> None:
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
