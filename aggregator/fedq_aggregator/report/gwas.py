@@ -78,7 +78,7 @@ def _cards(run: Run, count: int, ranked: Floats) -> Iterator[Markup]:
     yield card("Significant", f"{np.count_nonzero(ranked > GENOME_WIDE):,}", "at p < 5×10⁻⁸")
     if summary.inflation is not None:
         yield card("Inflation", f"λ = {summary.inflation:.3f}", "1 is none")
-    yield card("Time", spoken(run.duration_s), "simulated" if run.mode == "simulated" else "")
+    yield card("Time", spoken(run.duration_s), "in the scenario" if run.mode else "")
 
 
 def _manhattan(variants: Variants, most: float) -> Markup:
@@ -115,7 +115,8 @@ def _lay_out(positions: Mapping[int, np.ndarray]) -> tuple[dict[int, float], Axi
     """What to add to each chromosome's positions to set them end to end."""
     spans = {number: (float(at.min()), float(at.max())) for number, at in positions.items()}
     gap = max(sum(last - first for first, last in spans.values()) / 160, 1)
-    starts, ticks, end = {}, [], gap
+    ticks: list[tuple[float, str]] = []
+    starts, end = {}, gap
     for number, (first, last) in spans.items():
         starts[number] = end - first
         middle = end + (last - first) / 2
@@ -136,7 +137,7 @@ def _qq(ranked: Floats) -> Markup:
     along = -np.log10((few - 0.5) / count)
     plot.line("band", np.append(along, along[::-1]), np.append(low, high[::-1]))
     plot.line("threshold", [0, expected[0]], [0, expected[0]])
-    plot.dots("odd", expected, scores.place(ranked[ranks - 1]))
+    plot.dots("odd", expected, scores.place(ranked[ranks - 1]), pitch=1)
     note = "The band holds 95% of what chance alone would give."
     return section("QQ plot", note, plot.svg("Observed against expected p-values"))
 

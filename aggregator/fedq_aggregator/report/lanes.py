@@ -21,7 +21,7 @@ _SWITCHES = {
     "disconnect": ("cut", True),
     "connect": ("cut", False),
 }
-_ENDINGS = {"spent": "spent", "left": "left", "failed": "fault", "leave": "left"}
+_ENDINGS = {"spent": "spent", "left": "left", "failed": "fault"}
 _FAULTS = ("kill", "crash", "restart", "wipe", "damage", "restore")
 
 
@@ -33,6 +33,9 @@ class Lane:
     waiting: list[Span] = field(default_factory=list)
     # Times, by kind: "landed", "expired", "fault", "spent" or "left".
     moments: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def online_share(self, duration_s: float) -> float:
+        return 1 - float(coverage(merged(self.offline), np.array([0, duration_s]))[0])
 
 
 def lanes_of(run: Run) -> dict[str, Lane]:
@@ -57,7 +60,7 @@ def _moments(run: Run) -> Iterator[tuple[str, str, float]]:
             yield from ((name, "expired", event.time_s) for name in event.sites)
         elif event.event in _ENDINGS:
             yield event.site, _ENDINGS[event.event], event.time_s
-    down = set()
+    down: set[str] = set()
     for incident in run.incidents:
         # The restart of a party that was killed is no second fault.
         if incident.do in _FAULTS and not (incident.do == "restart" and incident.who in down):
@@ -79,7 +82,7 @@ def _outages(run: Run) -> Iterator[tuple[str, Span]]:
             since_s.setdefault(party, time_s)
         elif party in since_s:
             yield party, (since_s.pop(party), time_s)
-    yield from ((party, (at_s, run.duration_s)) for party, at_s in since_s.items())
+    yield from ((party, (at_s, max(at_s, run.duration_s))) for party, at_s in since_s.items())
 
 
 def _switches(run: Run) -> Iterator[tuple[float, str, str, bool]]:
@@ -110,4 +113,5 @@ def coverage(spans: Floats, edges: Floats) -> Floats:
     if not len(spans):
         return np.zeros(len(edges) - 1)
     so_far = np.append(0, np.cumsum(spans[:, 1] - spans[:, 0])).repeat(2)[1:-1]
-    return np.diff(np.interp(edges, spans.ravel(), so_far)) / np.diff(edges)
+    covered: Floats = np.diff(np.interp(edges, spans.ravel(), so_far)) / np.diff(edges)
+    return covered

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedq_aggregator.report import training
+from fedq_aggregator.report.lanes import lanes_of
 from fedq_aggregator.report.markup import Markup, join, section, table, tag
 from fedq_aggregator.report.records import Run
 from fedq_aggregator.report.timeline import timeline
@@ -63,15 +64,16 @@ def _warnings(run: Run) -> Markup:
 
 
 def _findings(run: Run) -> Iterator[Markup]:
+    lanes = lanes_of(run)
     if run.is_gwas:
         from fedq_aggregator.report import gwas  # It needs polars and scipy.
 
-        yield from (gwas.findings(run), timeline(run))
+        yield from (gwas.findings(run), timeline(run, lanes))
         return
-    yield from (tag("div.cards", *training.cards(run)), timeline(run))
+    yield from (tag("div.cards", *training.cards(run)), timeline(run, lanes))
     if run.ledger:
         yield tag("div.pair", training.loss(run), training.staleness(run))
-    yield training.sites(run)
+    yield training.sites(run, lanes)
 
 
 def _details(run: Run) -> Markup:

@@ -13,7 +13,6 @@ from fedq_aggregator.report.markup import Markup, short, tag
 Floats = NDArray[np.floating[Any]]
 WIDE, HALF = 1000, 470
 _TOP, _BOTTOM, _RIGHT = 10, 40, 16
-_DOT_PITCH = 2
 _MOST_LINE_POINTS = 400
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
@@ -32,7 +31,7 @@ class Axis:
         """With round ticks, labelled in multiples of `unit`."""
         if high - low <= 1e-9 * max(abs(high), 1e-200):
             high = low + max(abs(low) / 10, least_step, 0 if low else 1)
-        rough = max((high - low) / unit / 6, least_step)
+        rough = max((high - low) / unit / 7.5, least_step)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(power * size for size in (1, 2, 5, 10) if power * size >= rough)
         numbers = range(math.ceil(low / unit / step), math.floor(high / unit / step) + 1)
@@ -44,7 +43,8 @@ class Axis:
         return cls.spanning(f"Time, in {name}", since_s, duration_s, unit=size)
 
     def fraction(self, values: ArrayLike) -> Floats:
-        return np.clip((np.asarray(values) - self.low) / (self.high - self.low), 0, 1)
+        fractions: Floats = (np.asarray(values) - self.low) / (self.high - self.low)
+        return fractions.clip(0, 1)
 
 
 def time_unit(duration_s: float) -> tuple[str, int]:
@@ -87,16 +87,13 @@ class Plot:
         points = [f"{short(a)} {short(b)}" for a, b in zip(x, y, strict=True)]
         self.path(kind, ["M", " ".join(points), "h0"] if points else [])
 
-    def dots(self, kind: str, xs: ArrayLike, ys: ArrayLike) -> None:
+    def dots(self, kind: str, xs: ArrayLike, ys: ArrayLike, pitch: int = 2) -> None:
         """Dots snap to a grid, and those that touch in a column become one stroke."""
-        taken = np.zeros((self._width // _DOT_PITCH, int(self.bottom) // _DOT_PITCH + 3), np.int8)
-        columns, rows = (
-            np.rint(at / _DOT_PITCH).astype(np.int16) for at in (self.x(xs), self.y(ys))
-        )
+        taken = np.zeros((self._width // pitch, int(self.bottom) // pitch + 3), np.int8)
+        columns, rows = (np.rint(at / pitch).astype(np.int16) for at in (self.x(xs), self.y(ys)))
         taken[columns, rows] = 1
         edges = np.diff(taken, prepend=0)
         runs = zip(*np.nonzero(edges == 1), np.nonzero(edges == -1)[1], strict=True)
-        pitch = _DOT_PITCH
         self.path(
             f"dots.{kind}", [f"M{x * pitch} {y * pitch}v{(e - y - 1) * pitch}" for x, y, e in runs]
         )
@@ -112,7 +109,7 @@ class Plot:
         for x, (_, label) in zip(self._places(self._x), self._x.ticks, strict=True):
             self.text("middle", label, x, self.bottom + 17)
         self.text("middle", self._x.title, (self.left + self.right) / 2, self.bottom + 35)
-        turn = f"translate(11 {short((self.top + self.bottom) / 2)})rotate(-90)"
+        turn = f"translate({self.left - 49} {short((self.top + self.bottom) / 2)})rotate(-90)"
         title = tag("text.middle", self._y.title, transform=turn)
         box = f"0 0 {self._width} {short(self.bottom + _BOTTOM)}"
         kind = "svg.wide" if self._width == WIDE else "svg"

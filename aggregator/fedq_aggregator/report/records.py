@@ -33,7 +33,6 @@ class Summary(Struct):
     inflation: Measure = msgspec.field(default=None, name="lambda")
     sites: list[str] = []
     people: dict[str, Count] = {}
-    missing_sites: dict[str, str] = {}
     withheld: dict[str, Count] = {}
     withheld_columns: dict[str, Count] = {}
     warnings: list[str] = []
@@ -45,14 +44,14 @@ class Summary(Struct):
 class Landing(Struct, gc=False):
     version: Count
     time_s: Seconds
-    sites: list[str]
+    sites: Annotated[list[str], Meta(min_length=1)]
     staleness: list[Seconds]
     weights: list[Amount]
     # For each site, from its order to train until its offer.
     trained_s: list[tuple[Seconds, Seconds]]
 
     def __post_init__(self) -> None:
-        if len({*map(len, (self.sites, self.staleness, self.weights, self.trained_s))}) > 1:
+        if not len(self.sites) == len(self.staleness) == len(self.weights) == len(self.trained_s):
             raise ValueError("Its lists differ in length")
 
 
@@ -101,11 +100,11 @@ class Run:
     @cached_property
     def duration_s(self) -> float:
         """The summary of a job that is still running lags its logs."""
-        last_s = max((line.time_s for line in (*self.ledger, *self.events)), default=0)
+        landed_s = max([1e-3, *(landing.time_s for landing in self.ledger)])
         ends_s = [event.time_s for event in self.events if event.event == "ended"]
         if self.summary.state == "done" and ends_s:
-            return max(ends_s[-1], self.ledger[-1].time_s if self.ledger else 0, 1e-3)
-        return max(last_s, self.summary.time_s, 1e-3)
+            return max(ends_s[-1], landed_s)
+        return max(landed_s, self.summary.time_s, *(event.time_s for event in self.events))
 
     @property
     def began_s(self) -> float | None:

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from fedq_aggregator.report.lanes import Lane, Span, coverage, lanes_of, merged
+from fedq_aggregator.report.lanes import Lane, Span, coverage, merged
 from fedq_aggregator.report.markup import Markup, legend, section, short, tag
 from fedq_aggregator.report.plot import WIDE, Axis, Floats, Plot, spoken
 from fedq_aggregator.report.records import Run
@@ -36,15 +36,17 @@ _MEANINGS = {
 }
 
 
-def timeline(run: Run) -> Markup:
-    lanes = lanes_of(run)
+def timeline(run: Run, lanes: Mapping[str, Lane]) -> Markup:
     shown = {name: lanes[name] for name in [*sorted(lanes.keys() - run.sites), *_pick(run, lanes)]}
     used = {"online", "offline", *(kind for lane in shown.values() for kind in lane.moments)}
     used |= {"training", "waiting"} if run.ledger else set()
     left = 24 + 7 * min(max([6, *map(len, shown)]), _NAME_LETTERS)
     note = "When each site could be reached."
     if run.ledger:
-        note = "Training began at the dashed line. A group lands when its last masked update is in."
+        note = (
+            "Training began at the dashed line. Only updates that landed are drawn. "
+            "A group lands when its last masked update is in."
+        )
     parts = [legend(*((kind, label) for kind, label in _MEANINGS.items() if kind in used))]
     if len(run.sites) > MOST_LANES:
         parts.append(_overview(run, lanes, left))

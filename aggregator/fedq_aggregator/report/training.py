@@ -1,11 +1,12 @@
 """The parts of a report on training: loss, staleness, and what each site gave and spent."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedq_aggregator.report.lanes import Lane
 from fedq_aggregator.report.markup import Markup, card, legend, section, short, table, tag
 from fedq_aggregator.report.plot import HALF, Axis, Plot, spoken
 from fedq_aggregator.report.records import Run
@@ -27,7 +28,7 @@ def cards(run: Run) -> Iterator[Markup]:
     expired = sum(event.event == "expired" for event in run.events)
     yield card("Sites", f"{len(run.sites):,}", f"{sum(run.summary.samples.values()):,} samples")
     yield card("Groups landed", f"{len(run.ledger):,}", f"{updates:,} updates, {expired:,} expired")
-    yield card("Time", spoken(run.duration_s), "simulated" if run.mode == "simulated" else "")
+    yield card("Time", spoken(run.duration_s), "in the scenario" if run.mode else "")
     for score in run.losses[-1:] or run.evaluations[-1:]:
         if score.loss is not None:
             yield card("Loss", f"{score.loss:.4g}", "all data" if run.losses else "held-out rows")
@@ -92,7 +93,7 @@ def staleness(run: Run) -> Markup:
     return section("Staleness", note, tag("p.legend", figures), plot.svg("Updates by staleness"))
 
 
-def sites(run: Run) -> Markup:
+def sites(run: Run, lanes: Mapping[str, Lane]) -> Markup:
     summary, parts = run.summary, defaultdict(_Part, {name: _Part() for name in run.sites})
     for landing in run.ledger:
         for name, weight, passes in zip(
@@ -110,6 +111,7 @@ def sites(run: Run) -> Markup:
         part = parts[name]
         yield name + (f" ({summary.left[name]})" if name in summary.left else "")
         yield f"{summary.samples[name]:,}" if name in summary.samples else "–"
+        yield f"{lanes[name].online_share(run.duration_s):.0%}"
         yield f"{part.updates:,}"
         yield f"{part.staleness / part.updates:.2f}" if part.updates else "–"
         share = f"{weights[name]:.{1 if widest > 0.02 else 3}%}"
@@ -119,7 +121,7 @@ def sites(run: Run) -> Markup:
             known = spent is not None and isinstance(budget, float | int) and budget > 0
             yield _bar(f"{spent:.2f}", (spent or 0) / budget) if known else "–"
 
-    header = ["Site", "Samples", "Updates", "Mean staleness", "Share of the weight"]
+    header = ["Site", "Samples", "Online", "Updates", "Mean staleness", "Share of the weight"]
     note = "The tick on each bar is the site's share of the samples."
     if summary.epsilon:
         header.append("ε spent")

@@ -1,9 +1,9 @@
 """Reading results.tsv for a report: three narrow columns of every row, and the top hits whole."""
 
-import csv
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -35,26 +35,29 @@ class Variants:
 
 def read_variants(path: Path) -> Variants:
     try:
-        scan = pl.scan_csv(
-            path,
-            separator="\t",
-            quote_char=None,  # So that a row is a line.
-            null_values="NA",
-            infer_schema=False,
-            schema_overrides=_COLUMNS,
-            glob=False,
-        )
-        columns = scan.select(*_COLUMNS).collect(engine="streaming").get_columns()
+        chromosomes, positions, scores = _columns(path)
+        hits = _cells(path, _leads(chromosomes, positions, scores))
     except pl.exceptions.PolarsError as error:
         raise FedqError(
             f"{path} is not a GWAS result: {str(error).splitlines()[0][:200]}",
             "Use the file exactly as fedq wrote it.",
         ) from None
-    chromosomes, positions = (columns.pop(0).fill_null(0).to_numpy() for _ in range(2))
-    scores = columns.pop().clip(0, 1e30).to_numpy()
-    return Variants(
-        chromosomes, positions, scores, _cells(path, _leads(chromosomes, positions, scores))
+    return Variants(chromosomes, positions, scores, hits)
+
+
+def _columns(path: Path) -> list[NDArray[Any]]:
+    scan = pl.scan_csv(
+        path,
+        separator="\t",
+        quote_char=None,  # So that a row is a line.
+        null_values="NA",
+        infer_schema=False,
+        schema_overrides=_COLUMNS,
+        glob=False,
     )
+    chromosome, position, score = map(pl.col, _COLUMNS)
+    narrow = scan.select(chromosome.fill_null(0), position.fill_null(0), score.clip(0, 1e30))
+    return [column.to_numpy() for column in narrow.collect(engine="streaming")]
 
 
 def _leads(
@@ -79,6 +82,6 @@ def _cells(path: Path, rows: list[int]) -> dict[int, dict[str, str]]:
         for row in sorted(rows):
             lines += islice(file, row - passed, row - passed + 1)
             passed = row + 1
-    texts = (line.decode("utf-8-sig", "replace") for line in lines)
-    found = dict(zip(sorted(rows), csv.DictReader(texts, delimiter="\t"), strict=False))
+    table = pl.read_csv(b"".join(lines), separator="\t", infer_schema=False).fill_null("NA")
+    found = dict(zip(sorted(rows), table.to_dicts(), strict=False))
     return {row: found[row] for row in rows if row in found}

@@ -32,7 +32,7 @@ def training(context: typer.Context, out: Out = Path("fedq-demo")) -> None:
 
 @demo.command("secure-sum")
 def secure_sum() -> None:
-    """See what the broker and the aggregator learn from one masked sum.
+    """See one masked sum as the broker and aggregator do.
 
     Example: fedq demo secure-sum
     """

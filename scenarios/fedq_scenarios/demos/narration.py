@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Console
 from rich.text import Text
@@ -12,6 +13,12 @@ Cell = str | Text
 
 def show(*parts: Cell) -> None:
     Console(highlight=False, soft_wrap=True).print(Text.assemble(*parts))
+
+
+def waiting(doing: str) -> AbstractContextManager[object]:
+    """A spinner on a terminal. Show nothing else until it ends."""
+    console = Console(stderr=True)
+    return console.status(Text(doing, "dim")) if console.is_terminal else nullcontext()
 
 
 def heading(text: str) -> None:

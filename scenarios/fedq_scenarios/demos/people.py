@@ -26,7 +26,7 @@ def generate_people(
     random = np.random.default_rng(seed)
     usual = random.uniform(0.2, 0.6, variants)
     effects = random.normal(0, 3 / np.sqrt(variants), variants)
-    header = ",".join([*(f"snp{number + 1}" for number in range(variants)), TARGET])
+    header = ",".join([*(f"snp{number + 1:03}" for number in range(variants)), TARGET])
     people = {}
     for name, size in sizes.items():
         frequency = random.normal(usual, _DRIFT).clip(0.05) * (random.random(variants) > _LACKING)

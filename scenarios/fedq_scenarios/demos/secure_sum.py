@@ -17,9 +17,8 @@ from paho.mqtt.enums import CallbackAPIVersion
 from fedq.errors import BrokenInvariantError, FedqError
 from fedq.job import parse_job
 from fedq.protocol import rule, topics
-from fedq.protocol.encoding import Encoder
 from fedq.protocol.layout import Layout
-from fedq.protocol.masks import Mask, MaskedSum, MaskedUpload, pairwise_masks
+from fedq.protocol.masks import MaskedSum, MaskedUpload, pairwise_masks
 from fedq.protocol.messages import Ticket, UpdateOffer, decode
 from fedq.protocol.node import Array
 from fedq.provisioning.federation import AGGREGATOR, Federation
@@ -27,7 +26,7 @@ from fedq.runtime.endpoint import parse_address
 from fedq.runtime.store import Store
 from fedq.tasks.model import load
 from fedq_scenarios.demos import held
-from fedq_scenarios.demos.narration import heading, say, table
+from fedq_scenarios.demos.narration import heading, say, table, waiting
 from fedq_scenarios.demos.uploads import Uploads, grid_of, values_of, words_of
 from fedq_scenarios.local.federation import LocalFederation
 from fedq_scenarios.local.workspace import Plan
@@ -42,6 +41,7 @@ JOB = {
     "privacy": {"dp": False},
     "groups": {"mode": "pods"},
 }
+_TOPICS = [(topics.uplink("+", "+"), 0), (topics.downlink("+", "+"), 0)]
 _LATE_S, _PATIENCE_S = 1.5, 120.0
 
 
@@ -51,7 +51,7 @@ class Sighting:
     uploads: Uploads
     # By site: the packet that held its upload, and its update as it lay on its own disk.
     carriers: dict[str, tuple[str, bytes]]
-    updates: dict[str, tuple[UpdateRecord, Array]]
+    updates: dict[str, UpdateRecord]
     # What the aggregator reported while it waited for the late site.
     version_meanwhile: int
     model: float
@@ -68,7 +68,7 @@ def run() -> None:
         "just before it can upload, and comes back later. Differential privacy is off, so that the "
         "answer is exact."
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, waiting("running the federation"):
         seen = _watch(Path(folder))
     _tell_of_broker(seen)
     _Sum(seen).tell()
@@ -108,11 +108,13 @@ def _watch(folder: Path) -> Sighting:
 
 @contextmanager
 def _listening(url: str) -> Iterator[list[tuple[str, bytes]]]:
-    """Everything that passes through the demo's own broker."""
+    """All that the parties say to each other through the demo's own broker."""
     packets: list[tuple[str, bytes]] = []
     client, subscribed = Client(CallbackAPIVersion.VERSION2), threading.Event()
-    client.on_message = lambda _, __, message: packets.append((message.topic, message.payload))
-    client.on_connect = lambda *_: client.subscribe("#")  # type: ignore[assignment]
+    client.on_message = lambda _, __, message: packets.append(
+        (message.topic, bytes(message.payload))
+    )
+    client.on_connect = lambda *_: client.subscribe(_TOPICS)  # type: ignore[assignment]
     client.on_subscribe = lambda *_: subscribed.set()
     address = parse_address(url)
     client.connect(address.host, address.port)
@@ -136,17 +138,16 @@ def _wait(federation: LocalFederation, reached: Callable[[], bool]) -> None:
 
 def _activity(federation: LocalFederation, site: str) -> str | None:
     status = federation.status()
-    return status and status["sites"][site]["activity"]  # type: ignore[return-value]
+    return status["sites"][site]["activity"] if status else None
 
 
-def _stored_update(site: Path) -> tuple[UpdateRecord, Array]:
+def _stored_update(site: Path) -> UpdateRecord:
     """From a copy, since a running site holds its state locked."""
     with Store(shutil.copytree(site / "state", site / "copy")) as store:
-        key = next(k for k in store.keys("job/") if "/update/" in k and k.endswith("/values"))
-        raw, values = store.record(key.removesuffix("/values")), store.array(key)
-    if raw is None or values is None:
+        raw = store.record(min(key for key in store.keys("job/") if "/update/" in key))
+    if raw is None:
         raise BrokenInvariantError("a site has not stored the update that it offered")
-    return decode(raw, UpdateRecord), values
+    return decode(raw, UpdateRecord)
 
 
 def _tell_of_broker(seen: Sighting) -> None:
@@ -167,7 +168,7 @@ def _tell_of_broker(seen: Sighting) -> None:
 
 class _Sum:
     def __init__(self, seen: Sighting) -> None:
-        ticket = seen.updates[PROMPT[0]][0].ticket
+        ticket = seen.updates[PROMPT[0]].ticket
         if ticket is None:
             raise BrokenInvariantError("a site uploaded for a ticket that it had not stored")
         self._seen, self._ticket = seen, ticket
@@ -192,12 +193,12 @@ class _Sum:
         heading("3. The masks cancel")
         say(
             "Each pair of sites agrees on a secret mask: one adds it, and the other subtracts it. "
-            "The demo read these from the sites' own disks. Each upload is the one that crossed "
-            "the broker. Sums wrap round at 32 bits."
+            "The demo takes the keys from the sites' own disks, to split up the uploads that "
+            "crossed the broker. Sums wrap round at 32 bits."
         )
         pairs = list(combinations(SITES, 2))
         words = {name: self._words(name, pairs) for name in SITES}
-        words["sum"] = np.sum([*words.values()], axis=0, dtype=np.int32)
+        words["sum"] = np.add.reduce(np.stack([*words.values()]), dtype=np.int32)
         header = ["site", "value × share", *(f"mask {a}–{b}" for a, b in pairs), "upload"]
         table(header, ([name, *(f"{w:,}" for w in row)] for name, row in words.items()))
         total = words["sum"][-1]
@@ -229,19 +230,15 @@ class _Sum:
         return float(values_of(self._add(*sites), self._grid)[0])
 
     def _words(self, name: str, pairs: list[tuple[str, str]]) -> Array:
-        """A site's plain word, each pair's mask as this site applies it, and its upload."""
-        grid, (record, values) = self._grid, self._seen.updates[name]
-        encoder = Encoder(grid, values, record.peaks, self._shares[name], 1, record.dither_start)
+        """What is left of a site's upload without its masks, each of those, and the upload."""
+        upload = words_of(self._add(name).content, self._grid)
+        masks = np.concatenate([self._mask(name, pair) for pair in pairs])
+        return np.concatenate([upload - masks.sum(dtype=np.int32), masks, upload])
 
-        def word(*masks: Mask) -> Array:
-            upload = MaskedUpload(grid.frame, encoder.fills, masks)
-            return words_of(upload.read(0, upload.size), grid)
-
-        def masks_of(pair: tuple[str, str]) -> list[Mask]:
-            keys = {offer.site: offer.key for offer in self._offers if offer.site in pair}
-            return (
-                pairwise_masks(name, record.secret, keys, self._ticket.id) if name in pair else []
-            )
-
-        masks = (word(*masks_of(pair)) - word() for pair in pairs)
-        return np.concatenate([word(), *masks, words_of(self._add(name).content, grid)])
+    def _mask(self, name: str, pair: tuple[str, str]) -> Array:
+        """As this site applies it: zero if it is not one of the pair."""
+        keys = {offer.site: offer.key for offer in self._offers if offer.site in pair}
+        secret, frame = self._seen.updates[name].secret, self._grid.frame
+        masks = pairwise_masks(name, secret, keys, self._ticket.id) if name in pair else []
+        zeros = [lambda _, words: words.fill(0)] * (len(frame.segments) - 1)
+        return words_of(MaskedUpload(frame, zeros, masks).read(0, frame.size), self._grid)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import tomli_w
 from rich.text import Text
@@ -23,7 +23,7 @@ from fedq.tasks.scoring import Scorer
 from fedq_aggregator.report import write_report
 from fedq_aggregator.results import kept_model, kept_versions
 from fedq_scenarios.demos.folder import start_afresh
-from fedq_scenarios.demos.narration import heading, say, show, table
+from fedq_scenarios.demos.narration import heading, say, show, table, waiting
 from fedq_scenarios.demos.people import TARGET, People, generate_people
 from fedq_scenarios.local.federation import LocalFederation, Summary
 from fedq_scenarios.local.preload import start_nursery
@@ -67,7 +67,7 @@ def run(out: Path) -> None:
 
 
 def _introduce(job: Job) -> None:
-    heading(f"{len(COHORTS)} biobanks train one model, and their data stays where it is")
+    heading("Six biobanks train one model, and their data stays where it is")
     say(
         f"The model predicts a disease from {VARIANTS} genetic variants. Each site's generated "
         "people have an ancestry of their own, which lacks some of the variants. The sites, the "
@@ -79,35 +79,50 @@ def _introduce(job: Job) -> None:
         "group, and only the sum of their masked updates is opened. Each line is a group that "
         "landed. Differential privacy is on."
     )
-    show(Text(f"{'time':>8}{'version':>9}  " + "".join(n.center(_COLUMN) for n in COHORTS), "dim"))
 
 
 def _follow(federation: LocalFederation) -> Summary:
     """Shows the groups as they land, while it troubles two of the sites."""
     ledger = federation.workspace.out / "ledger.jsonl"
-    target = federation.plan.job.training.updates * len(COHORTS)
-    shown, landed, killed, back, switch_s, paused = 0, 0, False, False, 0.0, False
+    with waiting("the sites are joining, and agreeing on how to scale their columns"):
+        while not (ledger.exists() and ledger.stat().st_size) and not federation.poll(_RUNNING_S):
+            pass
+    names = "".join(name.center(_COLUMN) for name in COHORTS).rstrip()
+    show(Text(f"{'time':>8}{'version':>9}  {names}", "dim"))
+    trouble, shown = _Trouble(federation), 0
     while True:
-        summary = federation.poll(_RUNNING_S)
-        for line in read_log(ledger)[shown:] if ledger.exists() else ():
-            _show_group(line, down=FLAKY if killed and not back else None)
-            shown, landed = shown + 1, landed + len(line["sites"])
+        summary, lines = federation.poll(_RUNNING_S), read_log(ledger)
+        for line in lines[shown:]:
+            _show_group(line, down=FLAKY if trouble.flaky == "down" else None)
         if summary:
             show()
             return summary
-        if not killed and landed >= _KILLED_AT * target:
-            federation.kill(FLAKY)
-            killed = True
+        shown = len(lines)
+        trouble.advance(landed=sum(len(line["sites"]) for line in lines))
+
+
+class _Trouble:
+    def __init__(self, federation: LocalFederation) -> None:
+        self._federation = federation
+        self._target = federation.plan.job.training.updates * len(COHORTS)
+        self.flaky: Literal["up", "down", "back"] = "up"
+        self._paused, self._switch_s = False, 0.0
+
+    def advance(self, landed: int) -> None:
+        if self.flaky == "up" and landed >= _KILLED_AT * self._target:
+            self._federation.kill(FLAKY)
+            self.flaky = "down"
             _announce(f"{FLAKY} is killed; the others carry on", "red")
-        elif killed and not back and landed >= _BACK_AT * target:
-            federation.start(FLAKY)
-            back = True
+        elif self.flaky == "down" and landed >= _BACK_AT * self._target:
+            self._federation.start(FLAKY)
+            self.flaky = "back"
             _announce(f"{FLAKY} starts again, from its own disk", "green")
-        if landed and time.monotonic() >= switch_s and SLOW in federation.pids:
-            paused = not paused
-            switch_s = time.monotonic() + (_PAUSED_S if paused else _RUNNING_S)
+        # The slow site's process is paused most of the time, as on an overloaded machine.
+        if time.monotonic() >= self._switch_s and (pid := self._federation.pids.get(SLOW)):
+            self._paused = not self._paused
+            self._switch_s = time.monotonic() + (_PAUSED_S if self._paused else _RUNNING_S)
             with suppress(ProcessLookupError):
-                os.kill(federation.pids[SLOW], signal.SIGSTOP if paused else signal.SIGCONT)
+                os.kill(pid, signal.SIGSTOP if self._paused else signal.SIGCONT)
 
 
 def _show_group(line: Mapping[str, Any], down: str | None) -> None:
