@@ -24,7 +24,7 @@ from fedq.runtime.session import run_session
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 30.0
 ECHO_S = 10.0
 _ECHO_TRIES = 10
-# A connection that ends sooner, as when two clients share an id, does not reset the back-off.
+# Connections that end sooner, as when two clients share an id, back off to this and no further.
 _STEADY_S = 0.5
 # No honest peer has this much in flight. Past it, only the topic that floods loses messages.
 TOPIC_BYTES, ALL_BYTES = 2 * MAX_WINDOW_BYTES, 16 * MAX_WINDOW_BYTES
@@ -109,8 +109,9 @@ class Connection:
                 if str(error) != self.problem:
                     log.warning("no connection", broker=self._endpoint.url, why=str(error))
                 self.problem = str(error)
-            steady = self._go_down() > _STEADY_S
-            retry_s = FIRST_RETRY_S if steady else min(retry_s * 1.6, self.longest_retry_s)
+            up_s = self._go_down()
+            longest_s = min(self.longest_retry_s, _STEADY_S if up_s else math.inf)
+            retry_s = FIRST_RETRY_S if up_s > _STEADY_S else min(retry_s * 1.6, longest_s)
             # Jitter, or a broker that comes back is hit by every site at once.
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))
 

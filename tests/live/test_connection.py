@@ -247,9 +247,16 @@ async def test_retries_grow_to_a_limit_with_jitter(broker, monkeypatch):
         async with Party(link.url) as a:
             monkeypatch.setattr(asyncio, "sleep", note)
             await until(lambda: len(pauses) >= 30)
+            link.cut(False)
+            await a.connected()
+            failures = len(pauses)
+            link.cut()
+            await until(lambda: len(pauses) > failures)
+    after_a_brief_connection, pauses = pauses[failures], pauses[:failures]
     assert pauses[0] < 0.2 < pauses[4] < 2 < pauses[10]
     assert all(15 <= pause_s <= 30 for pause_s in pauses[13:])
     assert all(one != other for one, other in pairwise(pauses))
+    assert after_a_brief_connection <= 0.5
 
 
 async def test_a_black_hole_is_found_by_the_keepalive(broker):

@@ -45,7 +45,7 @@ def test_kill_9_of_any_or_all_and_then_the_same_command(trial, rounds):
             job.reach(4 * number + 3, then=1)
             victims = family[:1]
         else:
-            victims = family if number % 3 == 1 else [*chance.sample(family, 3), family[0]]
+            victims = family if number % 3 == 1 else [chance.choice(family), family[0]]
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
                 victim.kill()

@@ -75,6 +75,15 @@ def test_a_black_hole_tells_nobody_until_it_ends(ends):
         broker.recv(1)
 
 
+def test_the_broker_gives_up_on_a_black_hole_in_its_own_time(ends):
+    link, party, broker = ends
+    party.sendall(PING)
+    assert broker.recv(2) == PING
+    link.broker_patience_s = 0.01
+    link.black_hole()
+    assert broker.recv(1) == b""
+
+
 def send_window(sender, now, counter):
     chunks = []
     while chunk := sender.next_chunk(now, counter + len(chunks) + 1):

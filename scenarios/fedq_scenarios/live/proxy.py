@@ -58,6 +58,9 @@ class Proxy:
     ) -> None:
         self.broker_port, self.latency_s, self.bytes_per_s = broker_port, latency_s, bytes_per_s
         self.mishaps: Mishaps | None = None
+        # How long the broker takes to give up on a silent party. Its own keepalive counts whole
+        # seconds, which is far too slow for a compressed clock.
+        self.broker_patience_s = math.inf
         # Shown each payload that the party publishes, and says whether it may pass.
         self.inspect: Callable[[bytes], bool] | None = None
         # All that the party sent, even in vain, and all that was sent towards it.
@@ -85,6 +88,8 @@ class Proxy:
     def _set_dark(self, on: bool) -> None:
         self._dark = on
         for session in self._sessions:
+            if on and self.broker_patience_s < math.inf:
+                self._loop.call_later(self.broker_patience_s, _abort, session.broker)
             session.dark |= on
             if session.dark and not on:
                 _abort(session.party)

@@ -29,6 +29,7 @@ from fedq_scenarios.progress import progress_bar
 from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario
 from fedq_scenarios.schedule import Step, seeded
 from fedq_scenarios.simulator.clock import Clock
+from fedq_scenarios.simulator.network import KEEPALIVE_S
 
 _TICK_S = 0.01
 
@@ -63,10 +64,11 @@ class _Run:
         self.incidents: list[Step] = []
         self.links = {AGGREGATOR: make_proxy()}
         for site in scenario.each_site:
-            self.links[site.name] = make_proxy(
+            link = self.links[site.name] = make_proxy(
                 latency_s=site.latency_s / pace.speed, bytes_per_s=site.bytes_per_s * pace.speed
             )
-            self.links[site.name].black_hole()
+            link.broker_patience_s = 1.5 * KEEPALIVE_S / pace.speed
+            link.black_hole()
         stage.urls = {name: link.url for name, link in self.links.items()}
         self._scenario, self._speed, self._stage = scenario, pace.speed, stage
         self._clock, self._began_s = Clock(), 0.0
