@@ -61,6 +61,17 @@ def test_hardly_any_variants(tmp_path, write_gwas, report, count):
     assert report(write_gwas(tmp_path, count)).cards["Variants"] == str(count)
 
 
+def test_blank_lines_are_no_variants_and_lost_lines_are_noticed(tmp_path, write_gwas, report):
+    path = write_gwas(tmp_path, 50, {40: hit(9)}, variants=50) / "results.tsv"
+    lines = path.read_text().splitlines()
+    path.write_text("\n".join([*lines[:9], "", *lines[9:], "", ""]))
+    page = report(tmp_path)
+    assert page.cards["Variants"] == "50" and page.rows("Top hits")[0]["Variant"] == "rs40"
+    assert "has changed" not in page.text
+    path.write_text("\n".join(lines[:9]))
+    assert "has changed: the job wrote 50" in report(tmp_path).text
+
+
 def test_an_unfinished_study(tmp_path, write_gwas, report):
     (write_gwas(tmp_path, 1, state="unfinished") / "results.tsv").unlink()
     assert "No results" in report(tmp_path).text

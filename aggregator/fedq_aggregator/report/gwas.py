@@ -63,7 +63,10 @@ def findings(run: Run) -> Markup:
         return section("No results", "A GWAS has results only once every sum is in.")
     variants = read_variants(run.folder / "results.tsv")
     ranked = np.sort(variants.scores[~np.isnan(variants.scores)])[::-1]
-    cards = tag("div.cards", *_cards(run, len(variants.scores), ranked))
+    cards = tag("div.cards", *_cards(run, variants.count, ranked))
+    if run.summary.variants not in (None, variants.count):
+        changed = f"results.tsv has changed: the job wrote {run.summary.variants:,} variants."
+        cards = join(tag("p.warnings", changed), cards)
     if not len(ranked):
         return join(cards, section("No results", "No variant has a p-value."), _withheld(run))
     pair = tag("div.pair", _qq(ranked), _withheld(run))
@@ -106,7 +109,7 @@ def _manhattan(variants: Variants, most: float) -> Markup:
                 plot.text("middle.name", _name(cells)[:16], x, y)
                 labelled.append(x)
     note = "The dashed line is genome-wide significance, p = 5×10⁻⁸."
-    if left_out := np.count_nonzero(~drawn):
+    if left_out := variants.count - np.count_nonzero(drawn):
         note += f" Not drawn: {left_out:,} without a position or a p-value."
     return section("Manhattan plot", note, plot.svg("Each variant's p-value along the genome"))
 
@@ -180,7 +183,7 @@ def _figure(text: str, column: str) -> str:
     try:
         value = Decimal(text)
     except InvalidOperation:
-        return "–"
+        return text
     if column == "p_value":
         return f"{value:.1e}"
     return f"{float(value):{',.0f' if column in ('n', 'n_sites', 'het_i2') else '#.3g'}}"

@@ -31,6 +31,7 @@ class Summary(Struct):
     dropped: dict[str, Count] = {}
     # Of a GWAS.
     inflation: Measure = msgspec.field(default=None, name="lambda")
+    variants: Count | None = None
     sites: list[str] = []
     people: dict[str, Count] = {}
     withheld: dict[str, Count] = {}

@@ -32,6 +32,11 @@ class Variants:
     # The strongest variant of each locus, strongest first: its row's number, and its cells.
     hits: dict[int, dict[str, str]]
 
+    @property
+    def count(self) -> int:
+        """Without blank lines."""
+        return int(np.count_nonzero((self.chromosomes > 0) | ~np.isnan(self.scores)))
+
 
 def read_variants(path: Path) -> Variants:
     try:
