@@ -20,17 +20,26 @@ async def run_session(
     on_message: Callable[[str, bytes], None],
 ) -> None:
     """Connect, then `converse` until that ends. A link that breaks raises `MqttError`."""
-    paho, broken = client._client, client._disconnected
+    paho, broken, loop = client._client, client._disconnected, asyncio.get_running_loop()
 
     def deliver(_client: object, _userdata: object, message: MQTTMessage) -> None:
         with suppress(UnicodeDecodeError):  # Of the topic.
             on_message(message.topic, bytes(message.payload))
+
+    def watch_for_room() -> None:
+        # aiomqtt does not look whether the socket has closed since a write was asked for.
+        if (sock := paho.socket()) and paho.want_write():
+            loop.add_writer(sock.fileno(), paho.loop_write)
+
+    def want_write(*_: object) -> None:
+        loop.call_soon_threadsafe(watch_for_room)
 
     async def connect_and_converse() -> None:
         await client.__aenter__()
         await converse()
 
     paho.on_message = deliver  # Around aiomqtt's own queue, which has no bound.
+    paho.on_socket_register_write = want_write
     talking = asyncio.create_task(connect_and_converse())
     try:
         await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)
@@ -43,7 +52,7 @@ async def run_session(
         paho.on_connect = paho.on_disconnect = paho.on_socket_register_write = None
         paho.on_socket_open = _refuse
         # After aiomqtt's own callbacks, which would otherwise watch a closed socket.
-        asyncio.get_running_loop().call_soon(_close, paho)
+        loop.call_soon(_close, paho)
         # Python 3.11's `wait_for`, which aiomqtt uses, can swallow a cancellation.
         while talking.cancel():
             await asyncio.wait([talking], timeout=0.01)

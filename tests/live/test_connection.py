@@ -198,6 +198,14 @@ async def test_a_pending_publish_ends_with_its_connection():
         await a.connected(2)
 
 
+async def test_a_publish_just_as_the_broker_dies_watches_no_closed_socket():
+    async with mock_broker() as (url, _, writers), Party(url) as a:
+        await a.connected()
+        writers[0].get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        a.connection.publish([("to/b", b"too late")])
+        await a.connected(2)
+
+
 @pytest.mark.parametrize(
     "junk", [b"\x30\x00", b"\xf0\x00", b"\x30\xff\xff\xff\xff\xff", b"\x90\x01\x00", b"\x40\x00"]
 )
