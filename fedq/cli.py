@@ -3,6 +3,7 @@
 Command modules import only Typer at the top, so that `fedq --help` stays fast.
 """
 
+import io
 import sys
 from importlib.metadata import entry_points, version
 from typing import Annotated
@@ -49,6 +50,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         build_app()(prog_name="fedq")
     except FedqError as error:

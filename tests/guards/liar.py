@@ -121,7 +121,7 @@ class Liar(World):
         terms = Terms(encode(job), nonce).signed_by(identity(signer))
         self.job_id = terms.id
         for name in self.names:
-            self.aggregator.briefs[name] = Brief(terms.id, terms, setup=Parcel.of(SETUP))
+            self.aggregator.briefs[name] = Brief(terms.id, terms=terms, setup=Parcel.of(SETUP))
         self.provide(self.names, stream_name("setup", Parcel.of(SETUP).hash), SETUP)
         self.say(self.names, **fields)
 

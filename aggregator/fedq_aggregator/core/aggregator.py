@@ -40,6 +40,8 @@ class Aggregator(Node):
         self.federation = Federation(host, setup, record.terms.id, record.started_s, chunk_bytes)
         self.course = Course(self.federation)
         self._ended_s = math.inf
+        # Online, and yet to say that it has seen the job end.
+        self._staying = {name for name, m in self.federation.members.items() if m.online}
         window = max(_ALL_WINDOWS_BYTES // len(setup.roster.sites), _LEAST_WINDOW_BYTES)
         for member in self.federation.members.values():
             member.link.window_bytes = min(window, MAX_WINDOW_BYTES)
@@ -90,6 +92,10 @@ class Aggregator(Node):
             if not member.online:
                 member.session = b""
                 self.federation.announce(member, "offline", quietly=self.course.end is not None)
+        staying = (
+            member.online and not member.gone and not (member.status and member.status.finished)
+        )
+        (self._staying.add if staying else self._staying.discard)(member.name)
 
     def _send(self, member: Member) -> None:
         federation, link = self.federation, member.link
@@ -174,14 +180,9 @@ class Aggregator(Node):
         """Stay until the sites that are online have heard the end, or have had time to."""
         federation, now = self.federation, self.host.now
         self._ended_s = min(self._ended_s, now)
-        staying = [
-            member
-            for member in federation.members.values()
-            if member.online and not member.gone and not (member.status and member.status.finished)
-        ]
-        downloading = any(member.link.transferring for member in staying)
         deadline_s = self._ended_s + federation.timing.wait_s
-        if not staying or (now >= deadline_s and not downloading):
+        downloading = (federation.members[name].link.transferring for name in self._staying)
+        if not self._staying or (now >= deadline_s and not any(downloading)):
             self.ending = self.course.ending
         elif now < deadline_s:
             federation.timers.set("farewell", deadline_s, lambda: None)

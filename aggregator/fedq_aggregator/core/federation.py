@@ -69,6 +69,10 @@ class Member:
         return not self.gone and self.record.state != "spent"
 
     @property
+    def updates_spent(self) -> int:
+        return self.record.sequence - (self.offer is not None)
+
+    @property
     def in_job(self) -> bool:
         return self.profile is not None and not self.gone
 

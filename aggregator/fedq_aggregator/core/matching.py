@@ -1,6 +1,8 @@
 """Who trains next, and who is summed with whom, in open groups."""
 
-from collections.abc import Sequence
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
 from functools import partial
 
 from fedq.job import MAX_GROUP_SITES
@@ -15,23 +17,47 @@ _MAX_BYTE_GROUP_SITES = 6
 _PACE_SLACK = 1
 
 
-class Matching:
+class Pool(dict[str, Member]):
+    """Sites in the order in which they came, with how many updates each had spent by then."""
+
+    def __init__(self) -> None:
+        self._spent: dict[str, int] = {}
+        self._tally: Counter[int] = Counter()
+
+    @property
+    def least_spent(self) -> float:
+        return min(self._tally, default=math.inf)
+
+    def add(self, member: Member) -> None:
+        if self._spent.get(member.name) != member.updates_spent:
+            self.discard(member)
+            self[member.name], self._spent[member.name] = member, member.updates_spent
+            self._tally[member.updates_spent] += 1
+
+    def discard(self, member: Member) -> None:
+        if self.pop(member.name, None):
+            self._tally[spent := self._spent.pop(member.name)] -= 1
+            if not self._tally[spent]:
+                del self._tally[spent]
+
+
+class Matching(ABC):
     def __init__(
         self, federation: Federation, model: GlobalModel, groups: Groups, orders: Orders
     ) -> None:
         self.federation, self.model, self.groups, self.orders = federation, model, groups, orders
         self.min_size = federation.job.groups.min_size
 
+    @abstractmethod
     def consider(self, member: Member) -> None:
         """Something about this member has changed."""
-        raise NotImplementedError
 
-    def match(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def match(self) -> None: ...
 
+    @abstractmethod
     def could_form(self, names: set[str]) -> bool:
         """Whether these sites could ever make a group."""
-        raise NotImplementedError
 
     @staticmethod
     def is_working(member: Member) -> bool:
@@ -49,21 +75,15 @@ class OpenMatching(Matching):
         super().__init__(federation, model, groups, orders)
         narrow = federation.job.groups.bits == 8
         self._max_size = max(_MAX_BYTE_GROUP_SITES, self.min_size) if narrow else MAX_GROUP_SITES
-        # Online sites, by what they are doing, in the order in which they began it.
-        self._ready: dict[str, Member] = {}
-        self._working: dict[str, Member] = {}
-        self._held: dict[str, Member] = {}
-        self._idle: dict[str, Member] = {}
-        self._ready_offline: dict[str, Member] = {}
+        # Online sites, by what they are doing: `_held` by an open group, `_idle` for a version.
+        self._ready, self._working, self._held, self._idle = Pool(), Pool(), Pool(), Pool()
+        self._ready_offline = Pool()
         self._pools = self._ready, self._working, self._held, self._idle, self._ready_offline
 
     def consider(self, member: Member) -> None:
         chosen = self._pool_for(member)
         for pool in self._pools:
-            if pool is chosen:
-                pool[member.name] = member
-            else:
-                pool.pop(member.name, None)
+            (pool.add if pool is chosen else pool.discard)(member)
 
     def could_form(self, names: set[str]) -> bool:
         return len(names) >= self.min_size
@@ -78,7 +98,7 @@ class OpenMatching(Matching):
                 self.orders.give(member, self.model.snapshot)
                 self.consider(member)
 
-    def _pool_for(self, member: Member) -> dict[str, Member] | None:
+    def _pool_for(self, member: Member) -> Pool | None:
         federation = self.federation
         if member.offer:
             return self._ready if member.online else self._ready_offline
@@ -97,6 +117,8 @@ class OpenMatching(Matching):
         return self._held if self.groups.holds_up(member) else self._idle
 
     def _form_group(self) -> bool:
+        if not self._ready or (least := self._ready.least_spent) > self._pace(least):
+            return False
         candidates = self._without_suspect(list(self._ready.values()))
         if len(candidates) < self.min_size:
             online = len(candidates) + len(self._held) + len(self._idle)
@@ -125,17 +147,17 @@ class OpenMatching(Matching):
         suspect = max(online, key=lambda member: (member.spoiled, member.name))
         return [m for m in ready if m is not suspect or len(online) <= self.min_size]
 
-    def _choose(self, candidates: Sequence[Member]) -> Sequence[Member]:
-        leaders = [member for member in candidates if member.online]
-        if self.federation.job.private and leaders:
-            # Budgets are paced: sites that are ahead only fill a lagging site's group.
-            behind = [*self._working.values(), *self._held.values()]
-            least = min(
-                [member.record.sequence - 1 for member in leaders]
-                + [member.record.sequence for member in behind]
-            )
-            candidates = sorted(candidates, key=lambda m: (not m.online, m.record.sequence))
-            leaders = [m for m in leaders if m.record.sequence - 1 <= least + _PACE_SLACK]
-        return (
-            candidates[: min(max(len(leaders), self.min_size), self._max_size)] if leaders else ()
-        )
+    def _pace(self, least_ready: float) -> float:
+        """Budgets are paced: a site that has spent more than this only fills another's group."""
+        if not self.federation.job.private:
+            return math.inf
+        return min(least_ready, self._working.least_spent, self._held.least_spent) + _PACE_SLACK
+
+    def _choose(self, candidates: list[Member]) -> list[Member]:
+        pace = math.inf
+        if self.federation.job.private:
+            candidates.sort(key=lambda member: (not member.online, member.updates_spent))
+            pace = self._pace(candidates[0].updates_spent)
+        leaders = sum(member.online and member.updates_spent <= pace for member in candidates)
+        size = min(max(leaders, self.min_size), self._max_size)
+        return candidates[:size] if leaders else []

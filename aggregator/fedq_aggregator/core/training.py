@@ -43,7 +43,10 @@ class Training:
         kind = PodMatching if federation.job.in_pods else OpenMatching
         self._matching = kind(federation, self.model, self.groups, self.orders)
         self.ending: Ending | None = None
-        self._unable: set[str] = set()  # Sites that will make no more offers.
+        # Sites that have an offer or may make one; those of them online; sites out of budget.
+        self._able: set[str] = set()
+        self._able_online: set[str] = set()
+        self._spent: set[str] = set()
         self._stuck_s = math.inf
         for member in federation.members.values():
             member.link.provide(stream_name("setup", self.setup.hash), Source.of(origin.setup))
@@ -67,7 +70,7 @@ class Training:
             changed, federation.changed = federation.changed, {}
             for member in changed.values():
                 self._matching.consider(member)
-                (self._unable.discard if member.may_train else self._unable.add)(member.name)
+                self._sort(member)
             self.ending = self._find_ending()
             if self.ending:
                 self._stop()
@@ -77,6 +80,15 @@ class Training:
                 break
         if not paused and not (self.ending and self.ending.error):
             self.evaluation.advance(final=self.ending is not None)
+
+    def _sort(self, member: Member) -> None:
+        able = member.may_train or member.offer is not None
+        for names, belongs in (
+            (self._able, able),
+            (self._able_online, able and member.online),
+            (self._spent, member.record.state == "spent"),
+        ):
+            (names.add if belongs else names.discard)(member.name)
 
     def _stop(self) -> None:
         if self.ending and not self.ending.error:
@@ -90,7 +102,7 @@ class Training:
             not federation.job.private and record.updates >= self.target
         ):
             return Ending()
-        patience_s = self._patience_s() if self._unable and not self.groups.moving else None
+        patience_s = None if self.groups.moving else self._patience_s()
         if patience_s is None:
             self._stuck_s = math.inf
             return None
@@ -113,22 +125,19 @@ class Training:
 
     def _patience_s(self) -> float | None:
         """How long to wait for absent sites, if nothing more can land without them."""
-        members, timing = self._federation.members.values(), self._federation.timing
+        timing = self._federation.timing
         # An absent site never stops the job, but one that is only as late as usual is awaited.
         usual_s = min(max(timing.wait_s, 2 * self.model.record.longest_gap_s), timing.expire_s)
-        able = [member for member in members if member.may_train or member.offer]
-        if not self._matching.could_form({member.name for member in able}):
+        if not self._matching.could_form(self._able):
             return usual_s if self.groups.open else 0.0
-        spent = any(member.record.state == "spent" for member in members)
-        if spent and not self._matching.could_form({m.name for m in able if m.online}):
+        if self._spent and not self._matching.could_form(self._able_online):
             return usual_s if self._mostly_spent else timing.expire_s
         return None
 
     @property
     def _mostly_spent(self) -> bool:
-        members = self._federation.members.values()
-        spent = any(member.record.state == "spent" for member in members)
-        return spent and 2 * sum(member.record.sequence for member in members) > self.target
+        used = sum(member.record.sequence for member in self._federation.members.values())
+        return bool(self._spent) and 2 * used > self.target
 
 
 def too_few_sites(federation: Federation) -> FedqError:

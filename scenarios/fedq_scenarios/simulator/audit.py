@@ -126,7 +126,7 @@ class Audit:
             if not self._job.private:
                 memory = (memory + summed[parameters]) * (10 + clock) / (10 + clock + mass)
             clock += mass
-            slack += rounding * len(lines) + _FLOAT_ERROR * peak(summed) / mass
+            slack += rounding * len(lines)
         landed = np.asarray(commit.writes[version_key(self._version)])
         require(peak(landed - model) <= slack, f"version {self._version} is not the plain sum")
         self._check_memory(commit.writes.get("memory"))
@@ -145,6 +145,7 @@ class Audit:
         late, samples = (1 + clock - head.clock) ** -0.5, sum(offer.samples for offer in offers)
         unit = max(Grid(layout, self._job.groups.bits, head.ranges, len(offers)).units)
         summed, frozen = np.zeros(layout.size), set(range(len(layout.tensors)))
+        rounding = len(offers) * unit
         for offer, envelope in zip(offers, ticket.offers, strict=True):
             require(envelope.signature in self._plain, f"an update of {offer.site} landed twice")
             key, values, unchanged = self._plain.pop(envelope.signature)
@@ -153,6 +154,7 @@ class Audit:
             for tensor, span, limit in zip(layout.tensors, layout.spans, head.ranges, strict=True):
                 if self._job.groups.bits < 32 and not tensor.statistic:
                     values[span] *= limit / max(peak(values[span]), limit)
+            rounding += _FLOAT_ERROR * peak(values)
             summed += late * offer.samples / total * values
             if self.checks_memory:
                 worth = late * (10 + clock)
@@ -160,7 +162,7 @@ class Audit:
                 self._owed[offer.site, key] = _Owed(owed, worth * samples * unit)
         for span in (layout.spans[tensor] for tensor in frozen):
             summed[span] = late * samples / total * model[span]
-        return summed, samples / total, late, len(offers) * unit
+        return summed, samples / total, late, rounding
 
     def _check_memory(self, memory: bytes | Array | None) -> None:
         if not self.checks_memory or not isinstance(memory, np.ndarray):
