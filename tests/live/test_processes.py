@@ -32,6 +32,12 @@ def test_a_broker_that_is_killed_every_few_groups(trial, each_broker, updates):
     job.finish(run)
 
 
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @pytest.mark.parametrize("rounds", [3, pytest.param(24, marks=slow)])
 def test_kill_9_of_any_or_all_and_then_the_same_command(trial, rounds):
     job, chance = trial(4 * rounds + 2), random.Random(rounds)
@@ -46,10 +52,9 @@ def test_kill_9_of_any_or_all_and_then_the_same_command(trial, rounds):
             victims = family[:1]
         else:
             victims = family if number % 3 == 1 else [chance.choice(family), family[0]]
-        for victim in victims:
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
-        run.communicate()
+        kill(victims)
+        run.communicate()  # Returns once every party has gone.
+        kill(family)  # A broker lives on if the shell that watches over it was killed.
     job.finish(job.run())
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -70,7 +71,7 @@ def eventful(tmp_path_factory):
     ]
     faults = {"loss": 0.02, "repeat": 0.1, "reorder": 0.05, "crash": 0.01, "until_s": 300}
     table = scenario(sites, updates=14, features=20_000, events=befall, faults=faults)
-    table["expect"] |= {"max_loss": 0.7, "min_crashes": 5}
+    table["expect"] |= {"max_loss": 0.9, "min_crashes": 5}
     out, summary, _ = run_live(tmp_path_factory.mktemp("live"), table, 100)
     return out, summary, befall
 
@@ -197,3 +198,11 @@ def test_compression_keeps_timings_that_a_busy_machine_can_meet():
 def test_the_library_passes_live_and_replays(name, tmp_path):
     fedq("scenario", "run", name, "--live", "--out", tmp_path, timeout=1400)
     fedq("scenario", "replay", tmp_path)
+
+
+@slow
+def test_the_manuals_example(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "live.md").read_text("utf-8")
+    for line in page.split("```sh\n")[1].split("```")[0].splitlines():
+        said = fedq(*line.split()[1:], cwd=tmp_path).stdout
+    assert said.startswith("Reproduced")

@@ -8,15 +8,14 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from fedq.kinds import _MODULES
-from fedq.protocol.node import Commit, Node, Work
+from fedq.protocol.node import Commit, Work
 from fedq.runtime.connection import FIRST_RETRY_S, LONGEST_RETRY_S
-from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.shell import Outputs, Shell
-from fedq.runtime.store import Store
+from fedq.runtime.shell import Shell
 from fedq_aggregator import service as aggregator_service
 from fedq_scenarios.live.pace import crashing_path, read_pace
 from fedq_scenarios.local import child
@@ -29,16 +28,8 @@ _LEAST_KEEPALIVE_S = 2
 
 
 class PacedShell(Shell):
-    def __init__(
-        self,
-        workspace: Path,
-        node: Node,
-        store: Store,
-        outputs: Outputs,
-        endpoint: Endpoint,
-        federation: str,
-        party: str,
-    ) -> None:
+    def __init__(self, workspace: Path, *arguments: Any) -> None:
+        node, store, outputs, endpoint, federation, party = arguments
         pace = read_pace(workspace)
         keepalive_s = max(_LEAST_KEEPALIVE_S, round(endpoint.keepalive_s / pace.speed))
         endpoint = replace(endpoint, keepalive_s=keepalive_s)
