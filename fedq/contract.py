@@ -130,6 +130,8 @@ class SiteContext:
     trainer: Callable[[Path], Trainer] | None = None
     # The columns that the site's policy offers; None for all. A job gets no others.
     columns: frozenset[str] | None = None
+    # The operator has allowed exact values to go to other sites than in earlier jobs.
+    release_again: bool = False
 
 
 # The aggregator's side

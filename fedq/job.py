@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
 from fedq.errors import FedqError
 from fedq.gwas.settings import GwasTask, MetaTask
@@ -83,6 +83,13 @@ class Job(Settings, frozen=True):
     @property
     def in_pods(self) -> bool:
         return self.trains and self.groups.mode == "pods"
+
+    def to_table(self) -> dict[str, Any]:
+        """Its settings, without those that have no bearing on it."""
+        table: dict[str, Any] = to_builtins(self)
+        if not self.private:
+            table["privacy"] = {"dp": False}
+        return {k: v for k, v in table.items() if self.trains or k in ("task", "groups", "timing")}
 
     def require_sites(self, count: int) -> None:
         if count < self.groups.min_size:

@@ -6,7 +6,7 @@ from fedq.contract import Participant, SiteContext, Study, StudyContext
 
 # Each kind's modules, with its `participant(SiteContext)` and its `study(StudyContext)`.
 _TABLE = ("fedq.tasks.table_site", "fedq.tasks.table_study")
-_MODULES = {
+MODULES = {
     "linear": _TABLE,
     "logistic": _TABLE,
     "softmax": _TABLE,
@@ -15,14 +15,14 @@ _MODULES = {
     "gwas-meta": ("fedq.gwas.meta_site", "fedq.gwas.meta_study"),
     "gwas": ("fedq.gwas.regression_site", "fedq.gwas.regression_study"),
 }
-KINDS = tuple(_MODULES)
+KINDS = tuple(MODULES)
 
 
 def open_participant(context: SiteContext) -> Participant:
-    participant: Participant = import_module(_MODULES[context.job.kind][0]).participant(context)
+    participant: Participant = import_module(MODULES[context.job.kind][0]).participant(context)
     return participant
 
 
 def open_study(context: StudyContext) -> Study:
-    study: Study = import_module(_MODULES[context.job.kind][1]).study(context)
+    study: Study = import_module(MODULES[context.job.kind][1]).study(context)
     return study

@@ -79,7 +79,7 @@ class Results:
             "received_bytes": {name: m.link.received_bytes for name, m in members.items()},
             "sent_bytes": {name: m.link.sent_bytes for name, m in members.items()},
             "dropped": dict(aggregator.host.dropped),
-            "job": msgspec.to_builtins(federation.job),
+            "job": federation.job.to_table(),
         }
         model = None
         if training:

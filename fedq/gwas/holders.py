@@ -198,7 +198,7 @@ def encode_note(content: object) -> bytes:
 
 def recall_note(context: SiteContext, name: str) -> memoryview | None:
     """The MessagePack that `encode_note` stored under `name`."""
-    note = context.recall(name)
+    note = None if context.release_again else context.recall(name)
     if note and note[0] > FORMAT:
         raise FedqError("A newer fedq wrote this site's record of GWAS releases.", "Upgrade fedq.")
     return memoryview(note)[1:] if note else None

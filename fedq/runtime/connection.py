@@ -19,7 +19,7 @@ import structlog
 from fedq.protocol.node import Connected, Disconnected, Event, Received
 from fedq.protocol.transfer import MAX_WINDOW_BYTES
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.session import run_session
+from fedq.runtime.session import Send, run_session
 
 FIRST_RETRY_S, LONGEST_RETRY_S = 0.1, 30.0
 ECHO_S = 10.0
@@ -129,37 +129,36 @@ class Connection:
 
         await run_session(client, partial(self._converse, client, token, echoed), on_message)
 
-    async def _converse(self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event) -> None:
+    async def _converse(
+        self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event, send: Send
+    ) -> None:
         wanted = self._subscription, self._echo_topic
         granted = await client.subscribe([(topic, 0) for topic in wanted])
         for topic, code in zip(wanted, granted, strict=False):
             if code == _REFUSED:
                 raise _not_allowed(f"refused a subscription to {topic}")
-        await self._check_echo(client, token, echoed)
+        await self._check_echo(send, token, echoed)
         log.debug("connected", broker=self._endpoint.url)
         self._up_since_s, self.problem = asyncio.get_running_loop().time(), ""
         self._inbox.put(Connected())
-        await self._write(client)
+        await self._write(send)
 
-    async def _check_echo(
-        self, client: aiomqtt.Client, token: bytes, echoed: asyncio.Event
-    ) -> None:
+    async def _check_echo(self, send: Send, token: bytes, echoed: asyncio.Event) -> None:
         """A publish that an ACL denies looks successful."""
         for _ in range(_ECHO_TRIES):
-            await client.publish(self._echo_topic, token)
+            await send(self._echo_topic, token)
             with suppress(TimeoutError):
                 async with asyncio.timeout(ECHO_S / _ECHO_TRIES):
                     await echoed.wait()
                     return
         raise _not_allowed(f"did not pass on a message to {self._echo_topic}")
 
-    async def _write(self, client: aiomqtt.Client) -> None:
+    async def _write(self, send: Send) -> None:
         while True:
             await self._queued.wait()
             while self._outgoing:
                 topic, payload = self._outgoing[0]
-                # The keepalive decides when a slow link is a dead one.
-                await client.publish(topic, payload, timeout=math.inf)
+                await send(topic, payload)  # The keepalive decides when a slow link is dead.
                 self._outgoing.popleft()
                 self._outgoing_bytes[topic] -= len(payload)
             self._queued.clear()

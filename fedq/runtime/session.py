@@ -13,14 +13,18 @@ from contextlib import suppress
 import aiomqtt
 from paho.mqtt.client import Client, MQTTMessage
 
+# Publishes at QoS 0, and returns once the socket has taken it all.
+Send = Callable[[str, bytes], Awaitable[None]]
+
 
 async def run_session(
     client: aiomqtt.Client,
-    converse: Callable[[], Awaitable[None]],
+    converse: Callable[[Send], Awaitable[None]],
     on_message: Callable[[str, bytes], None],
 ) -> None:
     """Connect, then `converse` until that ends. A link that breaks raises `MqttError`."""
     paho, broken, loop = client._client, client._disconnected, asyncio.get_running_loop()
+    written = asyncio.Event()
 
     def deliver(_client: object, _userdata: object, message: MQTTMessage) -> None:
         with suppress(UnicodeDecodeError):  # Of the topic.
@@ -29,17 +33,33 @@ async def run_session(
     def watch_for_room() -> None:
         # aiomqtt does not look whether the socket has closed since a write was asked for.
         if (sock := paho.socket()) and paho.want_write():
-            loop.add_writer(sock.fileno(), paho.loop_write)
+            loop.add_writer(sock.fileno(), write)
+
+    def write() -> None:
+        paho.loop_write()
+        if not paho.want_write():
+            written.set()
+
+    async def send(topic: str, payload: bytes) -> None:
+        # With no callback set, paho writes at once. Through aiomqtt, each message takes three
+        # turns of the event loop: a third of all the time for a small update.
+        paho.on_socket_register_write = None
+        paho.publish(topic, payload)
+        paho.on_socket_register_write = want_write
+        if paho.want_write():
+            written.clear()
+            watch_for_room()
+            await written.wait()
 
     def want_write(*_: object) -> None:
         loop.call_soon_threadsafe(watch_for_room)
 
     async def connect_and_converse() -> None:
         await client.__aenter__()
-        await converse()
+        await converse(send)
 
     paho.on_message = deliver  # Around aiomqtt's own queue, which has no bound.
-    paho.on_socket_register_write = want_write
+    paho.on_socket_register_write, paho.on_publish = want_write, None
     talking = asyncio.create_task(connect_and_converse())
     try:
         await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)

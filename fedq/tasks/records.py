@@ -72,7 +72,7 @@ class Records:
         self._offered = None if offered is None else {name_key(name) for name in offered}
         self._categories = {name_key(name) for name in task.categories}
         self._check_offered(task.target, task.id or task.target, *(task.features or ()))
-        labelled = self._check_target()
+        self._labelled = labelled = self._check_target()
         self.patients = self._find_patients()
         self._columns = self._choose_columns()
         self.features = self._columns + (GENOTYPES,) * bool(source.genotypes)
@@ -98,6 +98,14 @@ class Records:
     def split(self, schema: Schema) -> tuple[Examples, Examples]:
         """The rows to train on, and those held out."""
         examples, usable = schema.examples(self.source)
+        # Under DP a class that is too rare to be found through the noise is left out instead.
+        certain = not self._job.private or getattr(self._task, "labels", None)
+        if certain and (strange := self._labelled & ~usable).any():
+            raise FedqError(
+                f"{self.table.where(self._task.target, strange)}: the model has no such label. "
+                "It has those in task.labels, or else those of the sites that began the job.",
+                "Correct the cell, or list every class in task.labels.",
+            )
         if not usable.all():
             log.warning("rows without a known target are left out", rows=int((~usable).sum()))
         examples = Examples(examples.inputs, examples.targets, self.patients)

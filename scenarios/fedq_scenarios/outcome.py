@@ -15,7 +15,7 @@ from fedq_scenarios.scenario import Expect, Scenario
 from fedq_scenarios.schedule import Step
 
 RECORD_VERSION = 1
-RECORD, SCENARIO = "run.json", "scenario.toml"
+RECORD, SCENARIO, TRACE = "run.json", "scenario.toml", "trace.tsv.gz"
 
 
 class Record(msgspec.Struct):
@@ -36,9 +36,9 @@ class Outcome:
 def prepare_folder(out: Path, scenario: Scenario, mode: Literal["simulated", "live"]) -> None:
     """A scenario replaces its own earlier results, and nothing else."""
     if (out / RECORD).exists():
-        for name in "data", "sites":
+        for name in "data", "sites", "live":
             shutil.rmtree(out / name, ignore_errors=True)
-        for name in "model.safetensors", "results.tsv", "summary.json", "losses.jsonl":
+        for name in "model.safetensors", "results.tsv", "summary.json", "losses.jsonl", TRACE:
             (out / name).unlink(missing_ok=True)
     elif out.exists() and any(out.iterdir()):
         raise FedqError(

@@ -13,6 +13,7 @@ from fedq.errors import FedqError
 from fedq.job import Job, parse_job
 from fedq.protocol.identity import MAX_ROSTER_SITES, check_site_name
 from fedq.settings import Count, Fraction, NonNegative, Positive, Settings, convert, read_toml
+from fedq.tasks.settings import MAX_LEVELS, ClassTask, MlpTask, SoftmaxTask
 
 LIBRARY = Path(__file__).with_name("library")
 AGGREGATOR, BROKER = "aggregator", "broker"
@@ -94,7 +95,7 @@ class Faults(Settings, frozen=True):
 class Generated(Settings, frozen=True):
     # Columns of a table, parameters of a custom model, or variants of a GWAS.
     features: Annotated[int, Meta(ge=1, le=10**9)] = 10
-    classes: Annotated[int, Meta(ge=2, le=1000)] = 10
+    classes: Annotated[int, Meta(ge=2, le=MAX_LEVELS)] = 10
     # From 0, where the sites are alike, towards 1.
     skew: Fraction = 0.8
 
@@ -162,10 +163,9 @@ class Scenario(Settings, frozen=True):
         return self.duration_s * (spells + windows)
 
     def to_toml(self) -> str:
-        table = _without_none(msgspec.to_builtins(self))
-        if not self.job.private:
-            table["job"]["privacy"] = {"dp": False} if self.job.trains else {}
-        return tomli_w.dumps(table)
+        return tomli_w.dumps(
+            _without_none(msgspec.to_builtins(self) | {"job": self.job.to_table()})
+        )
 
 
 def _check_event(event: Incident, names: list[str]) -> None:
@@ -201,7 +201,20 @@ def parse_scenario(table: Mapping[str, Any], folder: Path, source: str = "scenar
     for site in sites:
         if site.data and not Path(site.data).exists():
             raise FedqError(f"{source}: the data of {site.name}, {site.data}, does not exist.")
-    return replace(scenario, sites=sites, trainer=resolved(scenario.trainer))
+    return replace(
+        scenario, job=_with_labels(scenario), sites=sites, trainer=resolved(scenario.trainer)
+    )
+
+
+def _with_labels(scenario: Scenario) -> Job:
+    """Generated classes are known, though the sites that are online at the start may lack some."""
+    job, task = scenario.job, scenario.job.task
+    many = isinstance(task, SoftmaxTask) or (isinstance(task, MlpTask) and not task.regression)
+    if many and isinstance(task, ClassTask) and not any(s.data for s in scenario.sites):
+        return replace(
+            job, task=replace(task, labels=task.labels or tuple(range(scenario.generated.classes)))
+        )
+    return job
 
 
 def library() -> dict[str, Path]:

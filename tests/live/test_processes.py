@@ -51,7 +51,7 @@ def test_kill_9_of_any_or_all_and_then_the_same_command(trial, rounds):
             job.reach(4 * number + 3, then=1)
             victims = family[:1]
         else:
-            victims = family if number % 3 == 1 else [chance.choice(family), family[0]]
+            victims = family if number % 3 == 1 else [*chance.sample(family, 4), family[0]]
         kill(victims)
         run.communicate()  # Returns once every party has gone.
         kill(family)  # A broker lives on if the shell that watches over it was killed.
@@ -62,6 +62,19 @@ def limit_files(process, size):
     """As on a full disk, no file can be written past this size."""
     with suppress(psutil.NoSuchProcess):
         process.rlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def test_a_local_run_on_a_full_disk_says_so_and_resumes(trial):
+    job = trial(5)
+    run = job.run()
+    job.reach(2)
+    for process in psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True):
+        limit_files(process, 0)
+    job.allow(3)
+    said = run.communicate(timeout=60)[1]
+    assert "Check that the disk has room" in said
+    assert "Traceback" not in said
+    job.finish(job.run())
 
 
 @pytest.fixture

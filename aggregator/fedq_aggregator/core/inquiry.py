@@ -280,7 +280,10 @@ class Inquiry:
         members, uploads = self._federation.members, self._uploads
         others = sum(members[n].online for n in self._offers if n not in self.waiting_for)
         progress_s = max(self._progress_s, uploads.progress_s if uploads else 0)
-        waited = self._passed(progress_s + self._federation.timing.wait_s)
+        # Longer each time, in case the others only seem to be here.
+        waited = self._passed(
+            progress_s + self._federation.timing.wait_s * (1 + self._record.attempt)
+        )
         return self._needed is not None and others >= self._needed and waited
 
     def _try_again(self, at_fault: list[str]) -> None:

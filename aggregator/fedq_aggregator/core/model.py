@@ -145,8 +145,10 @@ class GlobalModel:
         if self._remembers:
             start, last_step = self._pass
             now = self.values[: self.layout.parameters : self._stride].astype(float)
-            record.gain = _next_gain(record.gain, now - start, last_step)
-            self._pass = np.stack([now, now - start])
+            # For each unit of gain, or every rise of the gain would look like a swing.
+            step = (now - start) / record.gain
+            record.gain = _next_gain(record.gain, step, last_step)
+            self._pass = np.stack([now, step])
             self._host.put("pass", self._pass)
         if self.passes % -(-job.training.updates // KEPT_VERSIONS) == 0:
             record.kept.append(record.version)

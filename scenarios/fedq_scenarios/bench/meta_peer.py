@@ -1,9 +1,7 @@
 """Times a whole federated meta-analysis against PLINK 1.9's, on the same files."""
 
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from fedq.errors import FedqError
+from fedq_scenarios.bench.usage import command_seconds
 
 # The share of all variants that each site lacks.
 ABSENT = 0.02
@@ -59,10 +58,10 @@ def measure(sites: int, variants: int, folder: Path) -> dict[str, Any]:
     job.write_text(JOB)
     shutil.rmtree(out, ignore_errors=True)  # A finished run would only be resumed.
     named = [word for site, path in paths.items() for word in ("--site", f"{site}={path}")]
-    plink_s = _seconds(
+    plink_s = command_seconds(
         plink, "--meta-analysis", *paths.values(), "+", "qt", "--out", folder / "plink"
     )
-    fedq_s = _seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
+    fedq_s = command_seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
     return {
         "sites": sites,
         "variants": variants,
@@ -70,11 +69,3 @@ def measure(sites: int, variants: int, folder: Path) -> dict[str, Any]:
         "plink_s": plink_s,
         "speedup": plink_s / fedq_s,
     }
-
-
-def _seconds(*command: str | Path) -> float:
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise FedqError(f"{command[0]} failed.", (done.stderr or done.stdout)[-2000:])
-    return time.perf_counter() - start

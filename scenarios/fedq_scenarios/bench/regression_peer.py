@@ -1,10 +1,7 @@
 """Times a whole federated GWAS on three sites against plink2 on their pooled data."""
 
-import os
 import shutil
-import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from fedq.errors import FedqError
+from fedq_scenarios.bench.usage import command_seconds
 from fedq_scenarios.genotyped import Copies, draw, lose_calls, snps, write_cohorts
 
 SITES = ("north", "south", "west")
@@ -56,9 +54,11 @@ def measure(model: str, samples: int, variants: int, folder: Path) -> dict[str, 
     inputs = "--bfile", folder / "all" / "cohort", "--pheno", table, "--covar", table
     test = "--pheno-name", model, "--covar-name", *COVARIATES, "site", "--glm", "hide-covar"
     # plink2 runs its own threads, and is slower if its BLAS adds more.
-    plink_s = _seconds(plink, *inputs, *test, "--out", folder / "plink", OPENBLAS_NUM_THREADS="1")
+    plink_s = command_seconds(
+        plink, *inputs, *test, "--out", folder / "plink", OPENBLAS_NUM_THREADS="1"
+    )
     named = [word for site in SITES for word in ("--site", f"{site}={folder / site}")]
-    fedq_s = _seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
+    fedq_s = command_seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
     return {
         "model": model,
         "samples": samples,
@@ -67,11 +67,3 @@ def measure(model: str, samples: int, variants: int, folder: Path) -> dict[str, 
         "plink_s": plink_s,
         "speedup": plink_s / fedq_s,
     }
-
-
-def _seconds(*command: str | Path, **environment: str) -> float:
-    start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    if done.returncode:
-        raise FedqError(f"{command[0]} failed.", (done.stderr or done.stdout)[-2000:])
-    return time.perf_counter() - start

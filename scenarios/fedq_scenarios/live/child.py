@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from fedq.kinds import _MODULES
+from fedq.kinds import MODULES
 from fedq.protocol.node import Commit, Work
 from fedq.runtime.connection import FIRST_RETRY_S, LONGEST_RETRY_S
 from fedq.runtime.shell import Shell
@@ -65,5 +65,5 @@ def main(encoded: str) -> None:
     for service in site_service, aggregator_service:
         vars(service)["Shell"] = partial(PacedShell, workspace)
     # Now, while the scenario's clock waits: a second of imports could be minutes of its time.
-    import_module(_MODULES[read_pace(workspace).kind][isinstance(order, AggregatorOrder)])
+    import_module(MODULES[read_pace(workspace).kind][isinstance(order, AggregatorOrder)])
     child.main(encoded)

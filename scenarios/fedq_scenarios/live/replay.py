@@ -20,7 +20,7 @@ from fedq_aggregator.results import Results
 from fedq_scenarios.live.pace import read_pace
 from fedq_scenarios.live.results import WORKSPACE, coordinator, export_log
 from fedq_scenarios.simulator.memory import MemoryStore
-from fedq_scenarios.simulator.recording import _compare, compare_results
+from fedq_scenarios.simulator.recording import compare_lines, compare_results
 
 
 def replay_journal(folder: Path) -> str:
@@ -32,7 +32,7 @@ def replay_journal(folder: Path) -> str:
     replay = _Replay(coordinator(folder).identity, speed)
     with Store(workspace / "state") as store:
         first, second = tee(replay.steps(_entries(store)))
-        events = _compare("event", (then for then, _ in first), (now for _, now in second))
+        events = compare_lines("event", (then for then, _ in first), (now for _, now in second))
     with tempfile.TemporaryDirectory() as scratch:
         Results.of(replay.settled()).write(Path(scratch))
         export_log(Path(scratch), "ledger", replay.store.logs["ledger"], speed)

@@ -1,6 +1,5 @@
 """Running a scenario on the wall clock."""
 
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +11,6 @@ from fedq.errors import FedqError, Rejected
 from fedq.protocol.link import Header
 from fedq.protocol.messages import decode
 from fedq.protocol.sealing import Sealer
-from fedq.protocol.transfer import BLOCK_BYTES
 from fedq.provisioning.federation import Federation
 from fedq.provisioning.files import exclusively, write_document
 from fedq.runtime.endpoint import parse_address
@@ -30,6 +28,7 @@ from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario
 from fedq_scenarios.schedule import Step, seeded
 from fedq_scenarios.simulator.clock import Clock
 from fedq_scenarios.simulator.network import KEEPALIVE_S
+from fedq_scenarios.simulator.wiretap import is_mid_upload
 
 _TICK_S = 0.01
 
@@ -43,7 +42,6 @@ def run_live(scenario: Scenario, out: Path, speed: float | None = None) -> Outco
     with closing(nursery), exclusively(out, busy):
         prepare_folder(out, scenario, "live")
         workspace = out / WORKSPACE
-        shutil.rmtree(workspace, ignore_errors=True)
         data = site_data(scenario, out / "data")
         plan = Plan(compressed(scenario.job, pace.speed), data, trainer_of(scenario))
         with Stage(plan, workspace, nursery) as stage:
@@ -184,7 +182,5 @@ class _Run:
 def _is_mid_upload(sealer: Sealer, payload: bytes) -> bool:
     with suppress(Rejected):  # Such as an echo.
         raw, chunk = sealer.unseal(payload)
-        header = decode(bytes(raw), Header)
-        later = header.offset > 0 or len(chunk) % BLOCK_BYTES != 0
-        return header.stream.startswith("upload/") and later
+        return is_mid_upload(decode(bytes(raw), Header), chunk)
     return False

@@ -13,8 +13,15 @@ import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in ever
 from fedq.errors import FedqError
 from fedq.logs import configure_logs
 from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.runtime.exports import replace_file
 from fedq_aggregator.launch import aggregator_service
-from fedq_scenarios.local.orders import AggregatorOrder, Failure, SiteOrder, failure_path
+from fedq_scenarios.local.orders import (
+    CANNOT_WRITE,
+    AggregatorOrder,
+    Failure,
+    SiteOrder,
+    failure_path,
+)
 from fedq_sites.core.setup import JoinError
 from fedq_sites.folder import Site
 from fedq_sites.launch import site_service
@@ -37,7 +44,12 @@ def main(encoded: str) -> None:
         failure = Failure(f"{error.filename or 'A file'}: {error.strerror or error}.")
     else:
         return
-    failure_path(folder).write_bytes(msgspec.json.encode(failure))
+    try:
+        replace_file(
+            failure_path(folder), lambda draft: draft.write_bytes(msgspec.json.encode(failure))
+        )
+    except OSError:
+        os._exit(CANNOT_WRITE)
 
 
 async def _aggregate(order: AggregatorOrder) -> None:

@@ -18,7 +18,13 @@ from fedq.provisioning.files import exclusively
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES, parse_address
 from fedq_broker.local import LocalBroker
 from fedq_scenarios.local.nursery import Nursery
-from fedq_scenarios.local.orders import AggregatorOrder, Failure, SiteOrder, failure_path
+from fedq_scenarios.local.orders import (
+    CANNOT_WRITE,
+    AggregatorOrder,
+    Failure,
+    SiteOrder,
+    failure_path,
+)
 from fedq_scenarios.local.preload import modules_for, start_nursery
 from fedq_scenarios.local.workspace import Plan, Workspace
 
@@ -188,6 +194,11 @@ class LocalFederation:
             path = failure_path(self.workspace.folder(name))
             if path.exists():
                 self.failures[name] = msgspec.json.decode(path.read_bytes(), type=Failure)
+            elif exits[name] == CANNOT_WRITE:
+                raise FedqError(
+                    f"{name} cannot write to {path.parent}.",
+                    "Check that the disk has room, then run this again. Nothing has been lost.",
+                )
             elif exits[name] != 0:
                 self._revive(name, exits[name])
                 continue

@@ -94,6 +94,7 @@ class _Parent:
         self._exits: dict[str, int] = {}
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
+        self._lifeline, self._held_end = os.pipe()
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
 
@@ -148,6 +149,8 @@ class _Parent:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for each in (self._caller, self._woken, self._waker):
                 os.close(each.detach())
+            os.close(self._held_end)
+            threading.Thread(target=self._die_with_parent, daemon=True).start()
             gc.enable()
             self._main(order)
             code = 0
@@ -155,6 +158,11 @@ class _Parent:
             traceback.print_exc()
         finally:
             os._exit(code)
+
+    def _die_with_parent(self) -> NoReturn:
+        """Even if the tether was killed too. An orphan would keep its state folder locked."""
+        os.read(self._lifeline, 1)
+        os._exit(1)
 
 
 if __name__ == "__main__":

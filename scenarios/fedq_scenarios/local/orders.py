@@ -6,6 +6,9 @@ import msgspec
 
 from fedq.job import Job
 
+# The exit code of a party that could not even write down why it failed.
+CANNOT_WRITE = 28
+
 
 class SiteOrder(msgspec.Struct, frozen=True, tag=True):
     name: str

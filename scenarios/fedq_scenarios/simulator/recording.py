@@ -14,12 +14,11 @@ from fedq.errors import FedqError
 from fedq.protocol.node import Array, Effects, Event
 from fedq.runtime.exports import rewrite_log
 from fedq_aggregator.results import LOGS, Results, SavedModel
-from fedq_scenarios.outcome import SCENARIO, Outcome, conclude, prepare_folder, write_log
+from fedq_scenarios.outcome import SCENARIO, TRACE, Outcome, conclude, prepare_folder, write_log
 from fedq_scenarios.scenario import AGGREGATOR, Scenario, read_scenario
 from fedq_scenarios.scores import scorer
 from fedq_scenarios.simulator.simulation import Hooks, Simulation
 
-TRACE = "trace.tsv.gz"
 _CURVE_POINTS = 128
 _CURVE_BYTES = 256 << 20
 
@@ -86,7 +85,7 @@ def replay(folder: Path) -> str:
     scenario = read_scenario(folder / SCENARIO)
     with tempfile.TemporaryDirectory() as scratch:
         again = simulate(scenario, Path(scratch))
-        events = _compare("event", _trace(folder), _trace(again.folder))
+        events = compare_lines("event", _trace(folder), _trace(again.folder))
         return f"{events:,} events, " + compare_results(folder, again.folder)
 
 
@@ -94,7 +93,7 @@ def compare_results(recorded: Path, replayed: Path) -> str:
     ledgers = (
         (each / "ledger.jsonl").read_text("utf-8", "replace") for each in (recorded, replayed)
     )
-    lines = _compare("ledger line", *(iter(ledger.splitlines()) for ledger in ledgers))
+    lines = compare_lines("ledger line", *(iter(ledger.splitlines()) for ledger in ledgers))
     name = "model.safetensors" if (replayed / "model.safetensors").exists() else "results.tsv"
     if not (replayed / name).exists():
         return f"{lines:,} ledger lines"
@@ -127,7 +126,7 @@ def _trace(folder: Path) -> Iterator[str]:
         raise FedqError(f"{folder / TRACE} is damaged.") from None
 
 
-def _compare(what: str, recorded: Iterator[str], replayed: Iterator[str]) -> int:
+def compare_lines(what: str, recorded: Iterator[str], replayed: Iterator[str]) -> int:
     count = 0
     for count, (then, now) in enumerate(zip_longest(recorded, replayed, fillvalue="nothing"), 1):
         if then != now:

@@ -30,6 +30,12 @@ def require(condition: object, broken: str) -> None:
         raise BrokenInvariantError(broken)
 
 
+def is_mid_upload(header: Header, chunk: memoryview) -> bool:
+    """A later chunk of an upload, or its only one."""
+    later = header.offset > 0 or len(chunk) % BLOCK_BYTES != 0
+    return header.stream.startswith("upload/") and later
+
+
 class Wiretap:
     def __init__(
         self, job: Job, aggregator: Identity, roster: Roster, stores: Mapping[str, MemoryStore]
@@ -79,7 +85,7 @@ class Wiretap:
             block = hash(bytes(chunk[at : at + BLOCK_BYTES]))
             same = blocks.setdefault(header.offset + at, block) == block
             require(same, f"{site} put the same masks on different data")
-        return header.offset > 0 or len(chunk) % BLOCK_BYTES != 0
+        return is_mid_upload(header, chunk)
 
     def _note(self, site: str, offer: Signed, ticket: Signed | None) -> None:
         self._stored_offers.add(offer.signature)

@@ -139,6 +139,7 @@ class Membership:
                 recall=recall,
                 trainer=setup.trainer,
                 columns=grant.columns,
+                release_again=grant.release_again,
             )
             participant = open_participant(context)
             setup.policy.afford(request, participant.plan)

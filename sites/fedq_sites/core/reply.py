@@ -89,7 +89,7 @@ class Reply:
             self._decline(refusal.reason)
 
     def close(self) -> None:
-        self._asked = None
+        self._asked = self._content = None  # At once: a sum can be most of the memory in use.
         self._download.cancel()
         self._seat.link.forget(self._stream)
         for suffix in "", "/content", "/notes":
