@@ -5,6 +5,7 @@ aggregator its whole `Brief`, so the newest of each makes up for any that were l
 third party must be able to check (the job, offers, tickets) is `Signed` as well.
 """
 
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -58,11 +59,11 @@ class Signable(Message, frozen=True):
         return Signed(body, identity.sign(self.purpose, body))
 
 
-class Signed(msgspec.Struct, frozen=True, array_like=True):
+class Signed(msgspec.Struct, frozen=True, array_like=True, dict=True):
     body: Annotated[bytes, Meta(max_length=1 << 20)]
     signature: Annotated[bytes, Meta(max_length=64)]
 
-    @property
+    @cached_property
     def id(self) -> bytes:
         return digest("id", self.body)
 

@@ -90,17 +90,18 @@ class Sender:
     def next_chunk(self, now: float, counter: int) -> Chunk | None:
         window = min(self._window_bytes, self.granted_bytes)
         room = window - sum(chunk.stop - chunk.start for chunk in self.in_flight)
-        if room < BLOCK_BYTES:
+        whole = max(min(self._chunk_bytes, window // 4) // BLOCK_BYTES, 1) * BLOCK_BYTES
+        if room < whole:  # Slivers cost as much to handle as whole chunks.
             return None
         sent = {chunk.stream: chunk.stop for chunk in self.in_flight}
         for stream, wanted in self.wanted.items():
             source, start = self.sources.get(stream), sent.get(stream, wanted)
             if source is None or start >= source.size or start % BLOCK_BYTES:
                 continue
-            size = min(self._chunk_bytes, window // 2, room)
-            stop = min(source.size, start + max(size // BLOCK_BYTES, 1) * BLOCK_BYTES)
+            fits = source.size - start <= min(self._chunk_bytes, room)
+            stop = source.size if fits else min(source.size, start + whole)
             self._unasked_bytes += stop - start
-            full = room - (stop - start) < BLOCK_BYTES
+            full = room - (stop - start) < whole
             ask = full or (source.size - start > room and self._unasked_bytes >= window // 2)
             if ask:
                 self._unasked_bytes = 0

@@ -19,7 +19,7 @@ from fedq.protocol.messages import content_hash
 from fedq.protocol.node import Array, Commit
 
 STATE_VERSION = 1
-_INLINE_BYTES = 16 << 10
+_INLINE_BYTES = 128 << 10
 _SPARE_FILES = 3
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS facts (

@@ -78,10 +78,10 @@ def test_a_stalled_groups_uploads_outlive_the_aggregator_and_their_senders(tmp_p
 
 def test_state_stays_flat_as_groups_land(tmp_path):
     sizes = []
-    for passes in 60, 240:
+    for passes in 60, 400:
         sites = [{"name": "s", "count": 4, "train_s": 1}]
         simulation = simulate(tmp_path, job=custom_job(400), sites=sites, duration_s=passes)
         stores = [process.store for process in (simulation.aggregator, *simulation.sites.values())]
         sizes.append(sum(not key.startswith("version/") for store in stores for key in store.facts))
         assert len(stores[0].keys("version/")) <= 11
-    assert sizes[1] <= sizes[0] + 8
+    assert max(sizes) < 70

@@ -11,6 +11,7 @@ from support.command import fedq
 
 NODE, LINK = "fedq.protocol.node:", "fedq.protocol.link:Link."
 UPDATES, REPLY = "fedq_sites.core.updates:Updates.", "fedq_sites.core.reply:Reply."
+MEMORY = "fedq_sites.core.memory:Memory."
 CORE = "fedq_aggregator.core."
 GROUPS = CORE + "groups:Groups."
 
@@ -24,8 +25,8 @@ GUARDS = {
         "weight, record.secret",
         "weight, self._host.entropy(32)",
     ),
-    "store the memory": (UPDATES + "_set_memory", 'prefix + "memory"', 'prefix + "nothing"'),
-    "remember what was sent": (UPDATES + "_remember", "landing.late_factor * ", ""),
+    "store the memory": (MEMORY + "_set", "self._host.put(self._key, values)", "pass"),
+    "remember what was sent": (MEMORY + "add", "landing.late_factor * ", ""),
     "catch up after a restore": (UPDATES + "on_brief", "self._catch_up(brief.sequence)", "pass"),
     "withdraw a damaged update": (UPDATES + "_restore", " or values is None", ""),
     "take back the ledger": ("fedq_sites.core.site:Site._catch_up", "spending is None", "True"),
@@ -48,7 +49,13 @@ GUARDS["enough sites"] = (
     "self.min_size - 1",
 )
 # Where the search for a failing schedule begins, for guards that few schedules need.
-SEARCH_FROM = {}
+SEARCH_FROM = {
+    "catch up after a restore": 24,
+    "take back the ledger": 27,
+    "fresh packets only": 45,
+    "train on when stalled": 80,
+    "pods forget together": 230,
+}
 
 
 def remove(monkeypatch, place, guard, instead):
@@ -78,7 +85,6 @@ def test_the_sweep_fails_without_each_guard(name, monkeypatch):
     failure = next(filter(None, map(check_schedule, range(first, first + 300))), None)
     assert failure
     monkeypatch.undo()
-    print("FIRST", name, failure.seed, failure.cause[-60:])
     assert check_schedule(failure.seed) is None
 
 

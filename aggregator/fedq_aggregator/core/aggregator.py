@@ -19,7 +19,7 @@ from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.core.view import describe
 
 # Shared among the sites, in each direction. It bounds what can queue in memory.
-_ALL_WINDOWS_BYTES = 16 << 20
+_ALL_WINDOWS_BYTES = 32 << 20
 _LEAST_WINDOW_BYTES = 256 << 10
 
 

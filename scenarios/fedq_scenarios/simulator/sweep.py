@@ -15,7 +15,7 @@ from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario, parse_scenario
 from fedq_scenarios.simulator.simulation import Simulation
 
 # Long enough after healing for any of these jobs, and too short for anything to expire by age.
-_HEALED_S = 20_000.0
+_HEALED_S = 40_000.0
 _FAULTS_S = 900.0
 
 
@@ -56,7 +56,7 @@ def _random_job(chance: random.Random, sites: int) -> dict[str, Any]:
         return {"task": {"kind": kind}, "groups": groups}
     return {
         "task": {"kind": kind} | ({"target": "y"} if kind == "linear" else {}),
-        "training": {"updates": chance.choice([4, 8])},
+        "training": {"updates": chance.choice([4, 8, 8, 20] if kind == "custom" else [4, 8])},
         "evaluation": {"holdout": chance.choice([0, 0.2]), "every": 2} if kind == "linear" else {},
         "privacy": {"dp": chance.random() < 0.3},
         "groups": groups

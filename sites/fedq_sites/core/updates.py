@@ -9,30 +9,28 @@
 from dataclasses import dataclass, field
 
 import msgspec
-import numpy as np
 
 from fedq.contract import Learner
 from fedq.errors import Rejected
 from fedq.protocol import rule
 from fedq.protocol.encoding import Encoder, Grid, Values
-from fedq.protocol.identity import digest
 from fedq.protocol.layout import Layout
 from fedq.protocol.masks import MaskedUpload, public_key
 from fedq.protocol.messages import (
     Brief,
     Head,
-    Landing,
     Order,
     Signed,
     Ticket,
     UpdateOffer,
-    encode,
+    Verdict,
     model_stream,
     stream_name,
 )
 from fedq.protocol.node import Array
 from fedq.protocol.transfer import Source
 from fedq_sites.core.download import Download
+from fedq_sites.core.memory import Memory
 from fedq_sites.core.seat import Seat
 from fedq_sites.core.tickets import check_update_ticket, masks_for
 from fedq_sites.core.training import train
@@ -42,8 +40,6 @@ class Progress(msgspec.Struct):
     samples: int = 0  # Fixed by the first offer.
     sequence: int = 0
     landed: int = 0
-    memory_hash: bytes = b""
-    landed_clock: float = 0.0
 
 
 class UpdateRecord(msgspec.Struct):
@@ -67,14 +63,12 @@ class Updates:
         self._seat, self._host, self._layout, self._subject = seat, seat.host, layout, subject
         self.learner: Learner | None = None
         self.progress = seat.host.get(seat.prefix + "progress", Progress) or Progress()
-        self.memory = seat.host.array(seat.prefix + "memory")
+        self.memory = Memory(seat.host, seat.prefix)
         self.offered: Update | None = None
         self.spent: dict[bytes, Update] = {}
         self.training = False
         self._order: Order | None = None
         self._download = Download(seat.link, self.train_if_ready)
-        if self.memory is None:
-            self.progress.memory_hash = b""
         for key in seat.host.keys(seat.prefix + "update/"):
             if not key.endswith("/values"):
                 self._restore(key)
@@ -92,9 +86,7 @@ class Updates:
             self._catch_up(brief.sequence)
         for verdict in brief.verdicts:
             if update := self.spent.get(verdict.ticket):
-                if verdict.landing:
-                    self._remember(update, verdict.ticket, verdict.landing)
-                self._drop(update)
+                self._on_verdict(update, verdict)
         for ticket in brief.tickets:
             if ticket.id not in self.spent:
                 self._accept(ticket)
@@ -140,14 +132,10 @@ class Updates:
         if (packed := self._download.take()) is None:
             return
         if order.forget:
-            self.progress.landed_clock = 0.0
-            self._set_memory(None, b"")
+            self.memory.clear()
         self.training, self._order = True, None
-        # A verdict that comes meanwhile replaces the memory, and leaves this copy alone.
-        memory, memory_hash = self.memory, self.progress.memory_hash
-        # Never younger than what it holds, or a false clock would amplify it past the others.
-        age = rule.age(max(order.head.clock, self.progress.landed_clock))
-        bits = self._seat.job.groups.bits
+        memory, memory_hash = self.memory.values, self.memory.hash
+        bits, age = self._seat.job.groups.bits, self.memory.age_at(order.head.clock)
         self._seat.start(
             "training",
             lambda: train(learner, layout, layout.unpack(packed, bits), memory, age),
@@ -224,6 +212,7 @@ class Updates:
         )
 
     def _serve(self, update: Update, signed: Signed) -> list[str]:
+        """Returns the group's members."""
         ticket, record = signed.read(Ticket), update.record
         if ticket.head is None:
             raise Rejected("bad_head")
@@ -231,35 +220,22 @@ class Updates:
         me = ticket.offers.index(record.offer)
         grid = Grid(self._layout, self._seat.job.groups.bits, ticket.head.ranges, len(offers))
         weight = rule.staleness_weight(ticket.head.clock - offers[me].base_clock)
-        share = rule.shares(offers)[me]
-        masks = masks_for(self._seat, record.secret, offers, signed)
         values = Values(update.values, record.peaks, record.unchanged)
-        update.encoder = Encoder(grid, values, share, weight, record.secret)
+        update.encoder = Encoder(grid, values, rule.shares(offers)[me], weight, record.secret)
+        masks = masks_for(self._seat, record.secret, offers, signed)
         upload = MaskedUpload(grid.frame, update.encoder.fills, masks)
         self._seat.link.provide(stream_name("upload", signed.id), Source(upload.size, upload.read))
         self.spent[signed.id] = update
         return [offer.site for offer in offers]
 
-    def _remember(self, update: Update, ticket: bytes, landing: Landing) -> None:
-        self.progress.landed += 1
-        self.progress.landed_clock = max(self.progress.landed_clock, landing.clock)
-        self._save_progress()
-        if self._seat.job.private or update.encoder is None:
-            return  # Memory would replay noise.
-        # The update is done with, so the new memory is built in its place.
-        memory, worth = update.values, landing.late_factor * rule.age(landing.clock)
-        for span, words, unit in update.encoder.sent():
-            np.multiply(words, worth * unit, out=memory[span])
-            if self.memory is not None:
-                memory[span] += self.memory[span]
-        self._set_memory(
-            memory, digest("memory", self.progress.memory_hash, ticket, encode(landing))
-        )
-
-    def _set_memory(self, memory: Array | None, memory_hash: bytes) -> None:
-        self.memory, self.progress.memory_hash = memory, memory_hash
-        self._host.put(self._seat.prefix + "memory", memory)
-        self._save_progress()
+    def _on_verdict(self, update: Update, verdict: Verdict) -> None:
+        if verdict.landing:
+            self.progress.landed += 1
+            self._save_progress()
+            # Under differential privacy there is no memory: it would replay noise.
+            if update.encoder and not self._seat.job.private:
+                self.memory.add(update.encoder, update.values, verdict.ticket, verdict.landing)
+        self._drop(update)
 
     def _drop(self, update: Update) -> None:
         if update is self.offered:
