@@ -24,6 +24,8 @@ from fedq.runtime.store import Store
 log = structlog.get_logger()
 # The node waits for its commit either way, and for a small one a thread costs more than it frees.
 _INLINE_COMMIT_BYTES = 512 << 10
+# News goes into status.json at once, while that takes under this share of the time.
+_NEWS_SHARE = 0.1
 _EPOCH_S = time.time() - time.monotonic()
 
 
@@ -77,6 +79,7 @@ class Shell:
         self._node, self._store, self._outputs = node, store, outputs
         self._inbox = Inbox()
         self._writing: asyncio.Future[Exception | None] | None = None
+        self._reported_connected, self._next_news_s = False, 0.0
         echo = topics.echo(federation, party)
         identifier = f"fedq-{federation}-{party}"
         self._connection = Connection(
@@ -137,6 +140,10 @@ class Shell:
             getattr(log, note.level)(note.event, **note.fields)
         if effects.commit:
             await self._commit(effects.commit)
+        news = self._node.connected != self._reported_connected
+        news |= any(note.level != "debug" for note in effects.notes)
+        if news and now_s() >= self._next_news_s:
+            self._write_status(running=True)
         self._connection.publish(effects.packets)
         for work in effects.work:
             self._start(work)
@@ -174,7 +181,8 @@ class Shell:
             await asyncio.sleep(STATUS_EVERY_S)
 
     def _write_status(self, *, running: bool) -> None:
-        self._node.host.now = now_s()
+        began_s = self._node.host.now = now_s()
+        self._reported_connected = self._node.connected
         write_status(
             self._outputs.folder / "status.json",
             self._node.view(),
@@ -182,3 +190,4 @@ class Shell:
             connection_problem=self._connection.problem,
             overflowed=self._inbox.overflowed,
         )
+        self._next_news_s = began_s + (now_s() - began_s) / _NEWS_SHARE

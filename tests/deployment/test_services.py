@@ -35,6 +35,7 @@ def test_the_heart_job_trains_from_nothing_with_default_privacy(deployment, mosq
     summary = json.loads(Path("out/summary.json").read_text())
     assert sorted(summary["epsilon"]) == names
     assert all(1 < spent <= 3 for spent in summary["epsilon"].values())
+    deployment.until(lambda: deployment.status("hungary")["job"]["state"] == "finished")
     at_site = deployment.status("hungary")
     assert at_site["epsilon"] == pytest.approx(summary["epsilon"]["hungary"], rel=0.05)
     audit = [json.loads(line) for line in Path("hungary/audit.jsonl").read_text().splitlines()]
@@ -123,6 +124,7 @@ def test_a_second_copy_of_a_site_is_refused(trio):
     sites, _ = trio.start_sites("a", "b", "c"), trio.start_job(updates=ENDLESS)
     trio.approve("a", "b", "c")
     trio.lands_more()
+    trio.until(lambda: trio.status("a")["connected"])
     assert "the running service is connected" in trio.fedq("check", "a")
     same_folder = trio.start("site", "run", "a")
     same_folder.ends(1)

@@ -1,6 +1,7 @@
 """`fedq scenario run --live` and its replay, through the installed command."""
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -148,7 +149,9 @@ def test_a_run_that_is_out_of_time_has_results_and_is_judged_in_scenario_seconds
 def test_a_trainer_that_fails_is_named(tmp_path):
     (tmp_path / "bad.py").write_text("def make(path):\n    raise ValueError\n")
     table = scenario([{"name": "site", "count": 3}], updates=2, trainer="bad.py:make")
-    assert "site-1 failed: " in run_live(tmp_path, table, 100, ok=False)[2].stderr
+    assert re.search(
+        r"site-\d failed: .*ValueError", run_live(tmp_path, table, 100, ok=False)[2].stderr
+    )
 
 
 @pytest.mark.parametrize(

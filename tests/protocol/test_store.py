@@ -15,13 +15,13 @@ LARGE = np.arange(100_000, dtype=np.float32)
 def test_what_is_committed_is_there_after_reopening(tmp_path):
     values = {"a/small": np.eye(2), "a/large": LARGE, "a/none": np.zeros(0, np.uint8)}
     with Store(tmp_path) as store:
-        store.commit(Commit({**values, "b": b"x" * 50_000, "gone": b""}, [("log", b"one\n")]))
+        store.commit(Commit({**values, "b": b"x" * 500_000, "gone": b""}, [("log", b"one\n")]))
         store.commit(Commit({"gone": None}, [("other", b"-"), ("log", b"two\n")]))
     with Store(tmp_path) as store:
         assert store.keys("a/") == sorted(values)
         for key, value in values.items():
             np.testing.assert_array_equal(store.array(key), value, strict=True)
-        assert (store.record("b"), store.record("gone")) == (b"x" * 50_000, None)
+        assert (store.record("b"), store.record("gone")) == (b"x" * 500_000, None)
         assert list(store.lines("log")) == [b"one\n", b"two\n"]
 
 
@@ -42,7 +42,7 @@ from fedq.runtime.store import Store
 
 store = Store(Path(sys.argv[1]))
 def commit(n):
-    store.commit(Commit({{"a": np.full(9999, n), "b": np.full(9999, n)}}, [("log", b"line")]))
+    store.commit(Commit({{"a": np.full(99_999, n), "b": np.full(99_999, n)}}, [("log", b"line")]))
 commit(1), commit(2)
 left, sync = [{writes_before_death}], os.fdatasync
 def dying(descriptor):
@@ -61,7 +61,7 @@ commit(3)
 
 def test_damage_is_never_read_as_data(tmp_path):
     with Store(tmp_path) as store:
-        store.commit(Commit({"array": LARGE, "record": bytes(50_000)}, []))
+        store.commit(Commit({"array": LARGE, "record": bytes(500_000)}, []))
     for path in tmp_path.glob("*.bin"):
         path.write_bytes(b"\x01" + path.read_bytes()[1:])
     with Store(tmp_path) as store:

@@ -31,7 +31,7 @@ _ONE_STEP = {
 SITES, PEOPLE, VARIANTS = 9, 100, 300
 _MANY_STEPS = {
     "task": {"kind": "logistic", **_TASK},
-    "training": {"updates": 20, "steps": 1, "learning_rate": 0.01},
+    "training": {"updates": 20, "steps": 1, "learning_rate": 0.003},
 }
 
 
