@@ -8,8 +8,6 @@ from typing import Any
 
 import msgspec
 
-from fedq.protocol.node import Commit
-
 STATUS_VERSION = 1
 # A status file that is several times older than this belongs to a process that has died.
 STATUS_EVERY_S = 0.5
@@ -40,13 +38,6 @@ def rewrite_log(path: Path, lines: Iterable[bytes]) -> None:
             file.writelines(lines)
 
     replace_file(path, write)
-
-
-def append_lines(folder: Path, logs: Iterable[str], commit: Commit) -> None:
-    for log in logs:
-        if lines := [line for name, line in commit.lines if name == log]:
-            with (folder / f"{log}.jsonl").open("ab") as file:
-                file.write(b"".join(lines))
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -6,10 +6,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import structlog
 
@@ -18,7 +18,7 @@ from fedq.protocol.node import Commit, Effects, Node, Work
 from fedq.runtime.allocator import reuse_freed_memory
 from fedq.runtime.connection import Connection, Inbox
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.exports import STATUS_EVERY_S, append_lines, rewrite_log, write_status
+from fedq.runtime.exports import STATUS_EVERY_S, rewrite_log, write_status
 from fedq.runtime.store import Store
 
 log = structlog.get_logger()
@@ -80,6 +80,7 @@ class Shell:
         self._inbox = Inbox()
         self._writing: asyncio.Future[Exception | None] | None = None
         self._reported_connected, self._next_news_s = False, 0.0
+        self._logs: dict[str, BinaryIO] = {}
         echo = topics.echo(federation, party)
         identifier = f"fedq-{federation}-{party}"
         self._connection = Connection(
@@ -91,8 +92,13 @@ class Shell:
         reuse_freed_memory()
         outputs = self._outputs
         outputs.folder.mkdir(parents=True, exist_ok=True)
-        for name in outputs.logs:
-            rewrite_log(outputs.folder / f"{name}.jsonl", self._store.lines(name))
+        with ExitStack() as files:
+            for name in outputs.logs:
+                rewrite_log(path := outputs.folder / f"{name}.jsonl", self._store.lines(name))
+                self._logs[name] = files.enter_context(path.open("ab", buffering=0))
+            await self._run_connected()
+
+    async def _run_connected(self) -> None:
         self._worker, self._writer = Worker(), Worker()
         helpers = [
             asyncio.create_task(self._connection.keep_up()),
@@ -156,7 +162,9 @@ class Shell:
         def write() -> Exception | None:
             try:
                 self._store.commit(commit)
-                append_lines(self._outputs.folder, self._outputs.logs, commit)
+                for name, line in commit.lines:
+                    if name in self._logs:
+                        self._logs[name].write(line)
             except Exception as error:
                 return error
             return None

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from fedq.errors import FedqError
-from fedq.protocol.messages import content_hash
 from fedq.protocol.node import Array, Commit
 
 STATE_VERSION = 1
@@ -112,8 +112,8 @@ class Store:
             form = msgspec.json.encode((value.dtype.str, value.shape)).decode()
         content = np.frombuffer(value, np.uint8)
         if content.size <= _INLINE_BYTES:
-            return key, form, content_hash(content), None, content.data
-        return key, form, content_hash(content), self._write_file(content), None
+            return key, form, xxh3_128_digest(content.data), None, content.data
+        return key, form, xxh3_128_digest(content.data), self._write_file(content), None
 
     def _write_file(self, content: Array) -> int:
         spare = next((file for file, size in self._spares.items() if size == content.size), None)
@@ -142,7 +142,7 @@ class Store:
                 if file
                 else np.frombuffer(bytearray(value), np.uint8)
             )
-        if content_hash(content) != expected:
+        if xxh3_128_digest(content.data) != expected:
             return True, None
         if form is None:
             return True, content

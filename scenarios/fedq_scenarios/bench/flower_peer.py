@@ -10,20 +10,16 @@ import json
 import os
 import re
 import socket
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-
-WARM_UP_ROUNDS = 1
 
 
 def make_client(seed: int, parameters: int) -> Any:
@@ -107,11 +103,12 @@ def main(mode: str, *numbers: str) -> None:
     from flwr.server import ServerConfig
 
     sites, parameters, rounds = map(int, numbers)
+    warm_up = max(1, rounds // 5)  # As for fedq.
     ends_s: list[float] = []
     strategy = fed_avg(sites, parameters, lambda *_: ends_s.append(time.monotonic()))
     run = {"plain": run_plain, "secure": run_secure}[mode]
-    run(strategy, ServerConfig(num_rounds=WARM_UP_ROUNDS + rounds), sites, parameters)
-    seconds = statistics.median(b - a for a, b in pairwise(ends_s[WARM_UP_ROUNDS:]))
+    run(strategy, ServerConfig(num_rounds=rounds), sites, parameters)
+    seconds = (ends_s[-1] - ends_s[warm_up]) / (rounds - warm_up)
     peak_kib = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     return print(json.dumps({"seconds": seconds, "server_peak_mb": round(peak_kib * 1024 / 1e6)}))
 
