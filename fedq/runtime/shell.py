@@ -95,7 +95,7 @@ class Shell:
         with ExitStack() as files:
             for name in outputs.logs:
                 rewrite_log(path := outputs.folder / f"{name}.jsonl", self._store.lines(name))
-                self._logs[name] = files.enter_context(path.open("ab", buffering=0))
+                self._logs[name] = files.enter_context(path.open("ab"))
             await self._run_connected()
 
     async def _run_connected(self) -> None:
@@ -165,6 +165,7 @@ class Shell:
                 for name, line in commit.lines:
                     if name in self._logs:
                         self._logs[name].write(line)
+                        self._logs[name].flush()
             except Exception as error:
                 return error
             return None

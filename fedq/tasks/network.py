@@ -33,7 +33,11 @@ class Examples:
 
     @cached_property
     def squared_norms(self) -> Floats:
-        return _squared_norms(self.inputs)
+        """In the inputs' own precision, for speed, and rounded up so that clipping still holds."""
+        margin = 1 + self.inputs.shape[1] * float(np.finfo(self.inputs.dtype).eps)
+        with np.errstate(over="ignore"):
+            norms: Floats = np.vecdot(self.inputs, self.inputs).astype(np.float64) * margin
+        return norms
 
     @cached_property
     def shares(self) -> Floats:

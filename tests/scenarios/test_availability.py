@@ -85,3 +85,17 @@ def test_state_stays_flat_as_groups_land(tmp_path):
         sizes.append(sum(not key.startswith("version/") for store in stores for key in store.facts))
         assert len(stores[0].keys("version/")) <= 11
     assert max(sizes) < 70
+
+
+def test_a_late_joiner_with_a_class_of_its_own_stops_rather_than_lose_those_rows(tmp_path):
+    sites = []
+    for name, labels in {"a": "xyz", "b": "xyz", "c": "xyz", "late": "xyw"}.items():
+        rows = (f"{number % 7},{labels[number % 3]}\n" for number in range(60))
+        (path := tmp_path / f"{name}.csv").write_text("size,type\n" + "".join(rows))
+        sites.append({"name": name, "data": str(path)})
+    job = custom_job(20) | {"task": {"kind": "softmax", "target": "type"}}
+    simulation = simulate(
+        tmp_path, job=job, sites=sites, events=[{"at_s": 300, "do": "join", "who": "late"}]
+    )
+    assert "task.labels" in simulation.history.errors["late"]
+    assert summary_of(simulation)["state"] == "done"

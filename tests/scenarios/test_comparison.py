@@ -34,5 +34,5 @@ def test_each_baseline_follows_its_own_rule():
 def test_fedq_reaches_the_target_first_on_skewed_labels():
     rows = json.loads(fedq("scenario", "compare", "label-skew", "--json").stdout)["rows"]
     ours, everyone, *others = (row["time_to_target_s"] or math.inf for row in rows)
-    assert ours < everyone / 5 < math.inf
-    assert ours < min(others) / 2
+    assert ours < everyone / 10 < math.inf
+    assert ours < min(others) / 4
