@@ -1,6 +1,6 @@
 """The few lines that a command prints when its job is done."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ def describe_outcome(summary: Mapping[str, Any], out: Path) -> str:
         lines[0] += f": version {summary['version']}, from {sum(updates.values())} updates"
         if len(updates) <= _LISTED_SITES:
             lines[0] += f" ({', '.join(f'{name} {count}' for name, count in updates.items())})"
+    else:
+        lines += _findings(summary)
     if summary["epsilon"]:
         lines.append(f"No site spent more than ε = {max(summary['epsilon'].values()):.2f}")
     if metrics := summary["metrics"]:
@@ -24,3 +26,13 @@ def describe_outcome(summary: Mapping[str, Any], out: Path) -> str:
     for name, state in summary["left"].items():
         lines.append(f"Site {name} {state} before the end. {causes.get(name, '')}".rstrip())
     return "\n".join(lines)
+
+
+def _findings(summary: Mapping[str, Any]) -> Iterator[str]:
+    inflation = "" if summary["lambda"] is None else f", λ = {summary['lambda']:.3f}"
+    yield (
+        f"{summary['variants']:,} variants from {len(summary['sites'])} sites: "
+        f"{summary['significant']:,} with p < 5e-8{inflation}"
+    )
+    if withheld := summary["withheld"]:
+        yield f"Withheld: {', '.join(f'{count:,} {why}' for why, count in withheld.items())}"

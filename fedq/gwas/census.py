@@ -23,6 +23,7 @@ from fedq.gwas.lists import (
     pack_bits,
     unpack_bits,
 )
+from fedq.gwas.releases import CHANGES, RELEASE_AGAIN
 from fedq.gwas.tally import Tally
 from fedq.gwas.variants import Keys, Mask
 from fedq.job import MAX_SUM_SITES
@@ -81,6 +82,8 @@ class Catalogue:
         """The sum of `size` words over all of `sites`, or `MissingSitesError`."""
         outcome = yield Question(name, payload, self.sites)
         if isinstance(outcome, Unanswered):
+            if held := {s: CHANGES[why] for s, why in outcome.missing.items() if why in CHANGES}:
+                raise _would_subtract(held)
             if outcome.released:
                 self.listings.clear()
             raise MissingSitesError(outcome, "sums that include them have already been released")
@@ -169,14 +172,20 @@ def _catalogue(
     clashes = find_clashes(labels, spellings, listed < len(members), members)
     tally = Tally.of(census, keys)
     enough, changed = tally.count() >= min_size, np.zeros(keys.size, bool)
+    bound = []
     for site, listing in listings.items():
-        changed |= tally.compare(site, listing.history)[1]
+        if (own := tally.compare(site, listing.history)[1] & enough).any():
+            changed |= own
+            bound.append(site)
     withheld = {
         "too_few_sites": int(np.count_nonzero(listed < min_size)),
         "strand_unclear": int(np.count_nonzero((listed >= min_size) & ~enough)),
-        "released_with_other_sites": int(np.count_nonzero(enough & changed)),
+        "released_with_other_sites": int(np.count_nonzero(changed)),
     }
     summed = enough & ~changed
+    # A few variants that happen to have kept their holders would pass for a whole result.
+    if np.count_nonzero(changed) > np.count_nonzero(summed):
+        raise _would_subtract(dict.fromkeys(bound, "other sites, or another `match`"))
     if not summed.any():
         raise _nothing_to_sum(withheld, min_size)
     census = Census(by_name, palindromes, census.keys, members, pack_bits(summed))
@@ -186,13 +195,17 @@ def _catalogue(
     return Catalogue(census.encode(), tally, labels, spellings, remarks, withheld, clashes)
 
 
+def _would_subtract(changes: Mapping[str, str]) -> FedqError:
+    """`changes` says, for each site, what its earlier release was made with."""
+    return FedqError(
+        f"An earlier job summed these variants with {' or '.join(sorted({*changes.values()}))}, "
+        f"at {', '.join(sorted(changes))}. The difference between the two results could reveal "
+        "one site's statistics, or one person's genotypes.",
+        RELEASE_AGAIN,
+    )
+
+
 def _nothing_to_sum(withheld: Mapping[str, int], min_size: int) -> FedqError:
-    if withheld["released_with_other_sites"]:
-        return FedqError(
-            "An earlier job summed these variants over other sites, or matched them another way. "
-            "The difference between the two results would reveal single sites.",
-            "Run the job with the earlier job's sites and `match`.",
-        )
     counts = ", ".join(f"{count:,} {why}" for why, count in withheld.items() if count)
     return FedqError(
         f"No variant is held by {min_size} sites, so there is nothing to report ({counts}).",

@@ -48,8 +48,10 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
     variants, statistics = screened.variants, screened.statistics
     coded = {*table["effect"].unique(), *table["other"].unique()} <= {"1", "2"}
     notes = {
-        "there are no allele frequencies, so rare variants cannot be held back, and A/T and C/G "
-        "SNPs are used only if all sites share a strand.": np.isnan(statistics.frequency).all(),
+        "there are no allele frequencies, so rare variants are known only by their standard "
+        "errors, and A/T and C/G SNPs are used only if all sites share a strand.": (
+            np.isnan(statistics.frequency).all()
+        ),
         "there are no sample sizes, so rare variants cannot be held back, and the results will "
         "have no n.": np.isnan(statistics.n).all(),
         "there is no imputation quality, so min_info drops nothing.": (

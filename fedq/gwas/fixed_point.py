@@ -57,7 +57,3 @@ class Scale(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         for place in range(1, self.words):
             total += words[-1 - place] * 2.0 ** (self.bottom + place * self._word_bits)
         return total
-
-
-# For small sums with no agreed scale: full float64 precision from about 1e-26 to 1e25.
-WIDE = Scale(top=84, words=4)

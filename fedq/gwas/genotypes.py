@@ -30,7 +30,8 @@ SUFFIXES = (".bed", ".pgen", ".vcf", ".vcf.gz", ".vcf.bgz", ".bcf")
 
 @dataclass(frozen=True)
 class Genotypes:
-    path: Path
+    # The main file first.
+    files: tuple[Path, ...]
     # In file order: `family` (or null), `id`, and `male` (null where unknown).
     people: pl.DataFrame
     count: int
@@ -39,6 +40,10 @@ class Genotypes:
     # Chromosomes and alleles are categorical.
     variants: Callable[[], pl.DataFrame]
     read: Callable[[Rows], Block]
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
 
     @cached_property
     def ids(self) -> list[str]:
@@ -62,10 +67,11 @@ def open_genotypes(folder: Path, cache: Path | None = None) -> Genotypes:
     """A VCF is converted once, into `cache` or else into a temporary folder."""
     path = _the_set(folder)
     if path.suffix.lower() == ".bed":
-        people, listed = read_people(_beside(path, ".fam")), _beside(path, ".bim")
+        named, listed = _beside(path, ".fam"), _beside(path, ".bim")
+        people = read_people(named)
         count, read = open_bed(path, people.height)
     elif path.suffix.lower() == ".pgen":
-        people = read_people(_beside(path, ".psam", ".fam"))
+        people = read_people(named := _beside(path, ".psam", ".fam"))
         listed = _beside(path, ".pvar", ".pvar.zst", ".bim")
         count, read = open_pgen(path, listed, people.height)
     else:
@@ -80,7 +86,7 @@ def open_genotypes(folder: Path, cache: Path | None = None) -> Genotypes:
             )
         return table
 
-    return Genotypes(path, people, count, variants, read)
+    return Genotypes((path, listed, named), people, count, variants, read)
 
 
 def _open_vcf(path: Path, cache: Path | None) -> Genotypes:
@@ -89,7 +95,7 @@ def _open_vcf(path: Path, cache: Path | None) -> Genotypes:
     except ModuleNotFoundError:
         raise MissingExtraError.naming("genotypes", "Reading a VCF") from None
     converted = Converted(path, cache or tempfile.TemporaryDirectory(prefix="fedq-"))
-    return Genotypes(path, converted.people, converted.count, converted.variants, converted.read)
+    return Genotypes((path,), converted.people, converted.count, converted.variants, converted.read)
 
 
 def _the_set(folder: Path) -> Path:

@@ -19,7 +19,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from fedq.contract import Contribution, SiteContext, Statement
-from fedq.errors import FedqError, Rejected
+from fedq.errors import Rejected
 from fedq.gwas.lists import (
     FORMAT,
     FREQUENCY,
@@ -35,6 +35,7 @@ from fedq.gwas.lists import (
     signed_part,
     unpack_bits,
 )
+from fedq.gwas.releases import HOLDERS, binding_note, encode_note, recall_note
 from fedq.gwas.tally import Tally
 from fedq.gwas.variants import Floats, Mask, Rows, Variants
 
@@ -148,9 +149,10 @@ class Holder:
         if share.census_id not in (blake3(census).digest() for census in history):
             new, changed = tally.compare(self._context.name, history)
             if changed.any():
-                raise Rejected("holders_changed")
+                raise Rejected(HOLDERS)
             if new.any():
-                notes[self._note] = encode_note([*history, share.census])
+                earlier = history or _censuses(recall_note(self._context, self._note))
+                notes[self._note] = encode_note(self._context, [*earlier, share.census])
         context = blake3(share.census_id + terms).digest()
         return Contribution(values.ravel(), context, frozenset(tally.holders), notes=notes)
 
@@ -179,8 +181,7 @@ class Holder:
         return flipped, votes
 
     def _history(self) -> tuple[memoryview, ...]:
-        note = recall_note(self._context, self._note)
-        return () if note is None else decode(note, tuple[memoryview, ...])
+        return _censuses(binding_note(self._context, self._note))
 
     def _path(self, census_id: bytes) -> Path:
         return self._context.folder / f"census-{FORMAT}-{census_id.hex()}"
@@ -192,13 +193,5 @@ class Holder:
         return census
 
 
-def encode_note(content: object) -> bytes:
-    return bytes([FORMAT]) + msgspec.msgpack.encode(content)
-
-
-def recall_note(context: SiteContext, name: str) -> memoryview | None:
-    """The MessagePack that `encode_note` stored under `name`."""
-    note = None if context.release_again else context.recall(name)
-    if note and note[0] > FORMAT:
-        raise FedqError("A newer fedq wrote this site's record of GWAS releases.", "Upgrade fedq.")
-    return memoryview(note)[1:] if note else None
+def _censuses(note: memoryview | None) -> tuple[memoryview, ...]:
+    return () if note is None else decode(note, tuple[memoryview, ...])

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 import structlog
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census import BY_NAME, VARIANTS
 from fedq.gwas.filters import SharedSettings
-from fedq.gwas.holders import VOTES_BITS, Holder, Share, encode_note, recall_note
+from fedq.gwas.holders import VOTES_BITS, Holder, Share
 from fedq.gwas.lists import Census, array, decode
 from fedq.gwas.meta_sums import FIXED, MAX_SAMPLES, RANDOM, SIZED, Allowed, Layout, Request, Span
+from fedq.gwas.releases import CORRECTION, DATA, binding_note, encode_note, hash_files, pin
 from fedq.gwas.screening import Statistics, screen, write_dropped
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.sumstats import read_sumstats
@@ -24,6 +26,8 @@ from fedq.gwas.variants import Floats, Keys, Rows
 BLOCK_VARIANTS = 1 << 14
 
 log = structlog.get_logger()
+# Returns a table in the columns that `screen` takes, and hashes of what it came from.
+Load = Callable[[], tuple[pl.DataFrame, dict[str, bytes]]]
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,11 @@ class _Offer:
     holder: Holder
     statistics: Statistics
     remarks: bytes
+    sources: dict[str, bytes]
 
 
 class MetaSite:
-    """A `Participant`, over the table that `load` returns: see `screen` for its columns.
+    """A `Participant`, over the table that `load` returns.
 
     `load` is called when the table is first needed, and must always return the same rows.
     Unless `keep`, the table makes way for each sum, and is loaded again for the next.
@@ -49,7 +54,7 @@ class MetaSite:
         context: SiteContext,
         settings: SharedSettings,
         trait: str,
-        load: Callable[[], pl.DataFrame],
+        load: Load,
         keep: bool = True,
     ) -> None:
         self._context, self._settings, self._trait, self._load = context, settings, trait, load
@@ -70,13 +75,16 @@ class MetaSite:
         share, statistics = offer.holder.share(request.census), offer.statistics
         allowed = Allowed.of(share.tally, self._context.job.groups.min_size)
         layout = Layout(name, request.span, len(share.tally.holders), self._settings.random_effects)
-        notes = self._pin_correction(statistics.correction)
+        notes = pin(self._context, self._trait, DATA, offer.sources)
+        factor = {"factor": statistics.correction.hex().encode()}
+        notes |= pin(self._context, self._trait, CORRECTION, factor)
         terms = name.encode() + request.span.encode()
         size = share.tally.size
         if name == RANDOM:
             between = _checked(array(request.between, "<f8", size), allowed)
             notes |= self._pin_between(statistics, share, between)
-            terms, size = terms + request.between, int(np.count_nonzero(between))
+            terms += blake3(request.between).digest()
+            size = int(np.count_nonzero(between))
         # The words are filled in last, when the memory of all else can be free.
         words = np.zeros((layout.words, size), np.int64)
         contribution = offer.holder.contribution(share, words, terms, notes)
@@ -99,12 +107,12 @@ class MetaSite:
         return self._offer
 
     def _prepare(self, by_name: bool) -> _Offer:
-        table, report = self._load(), self._context.folder / "dropped.tsv"
+        (table, sources), report = self._load(), self._context.folder / "dropped.tsv"
         screened = screen(table, self._settings, by_name)
         write_dropped(report, table, screened.faults)
         del table
         variants, statistics = screened.variants, screened.statistics
-        log.info("variants read", usable=len(variants), **screened.dropped)
+        log.debug("variants read", usable=len(variants), **screened.dropped)
         if not len(variants):
             counts = ", ".join(f"{count:,} {why}" for why, count in screened.dropped.items())
             raise FedqError(
@@ -114,26 +122,17 @@ class MetaSite:
         marks = {SIZED: ~np.isnan(statistics.n)[variants.rows]}
         frequency = statistics.frequency[variants.rows]
         holder = Holder(self._context, self._trait, variants, frequency, marks)
-        return _Offer(variants.by_name, holder, statistics, screened.remarks.encode())
-
-    def _pin_correction(self, correction: float) -> dict[str, bytes]:
-        """Sums that differ in one site's correction alone subtract to that site's statistics."""
-        name = f"gwas/correction/{self._trait}"
-        if (earlier := recall_note(self._context, name)) is None:
-            return {name: encode_note(correction)}
-        if decode(earlier, float) != correction:
-            raise Rejected("genomic_control_changed")
-        return {}
+        return _Offer(variants.by_name, holder, statistics, screened.remarks.encode(), sources)
 
     def _pin_between(
         self, statistics: Statistics, share: Share, between: Floats
     ) -> dict[str, bytes]:
         """Each further τ² would be two more equations for the holders' β and SE."""
-        name, asked = f"gwas/between/{self._trait}", between[share.slots] > 0
+        name, asked = f"gwas/between/{self._trait}", (between > 0)[share.slots]
         slots, error = share.slots[asked], statistics.error[share.rows[asked]]
         tags: Keys = share.tally.keys[slots] ^ error.view(np.uint64)
         record = pl.DataFrame({"tag": tags, "between": between[slots]})
-        if (note := recall_note(self._context, name)) is not None:
+        if (note := binding_note(self._context, name)) is not None:
             old_tags, old_values = decode(note, tuple[memoryview, memoryview])
             old = pl.DataFrame({"tag": array(old_tags, "<u8"), "between": array(old_values, "<f8")})
             record = record.join(old, on=["tag", "between"], how="anti")
@@ -141,7 +140,7 @@ class MetaSite:
                 raise Rejected("between_study_variance_changed")
             record = pl.concat((old, record))
         columns = record["tag"].to_numpy().astype("<u8"), record["between"].to_numpy().astype("<f8")
-        return {name: encode_note([column.data for column in columns])}
+        return {name: encode_note(self._context, [column.data for column in columns])}
 
 
 def _blocks(share: Share) -> Iterator[tuple[slice, Rows | slice, Rows]]:
@@ -213,10 +212,14 @@ def participant(context: SiteContext) -> MetaSite:
     task = context.job.task
     if not isinstance(task, MetaTask):
         raise BrokenInvariantError("not a gwas-meta job")
+
+    def load() -> tuple[pl.DataFrame, dict[str, bytes]]:
+        file = read_sumstats(context.data, context.columns)
+        roles = repr(sorted(file.headings.items())).encode()
+        return file.table, {"file": hash_files(context.data), "roles": roles}
+
     # A file has one trait. If a job could name it, a new name would escape the site's records.
-    site = MetaSite(
-        context, task, "", lambda: read_sumstats(context.data, context.columns).table, keep=False
-    )
+    site = MetaSite(context, task, "", load, keep=False)
     n = site.offer(task.match == "rsid").statistics.n
     site.profile = Profile(round(np.max(n, initial=1, where=n <= MAX_SAMPLES)))
     return site

@@ -19,6 +19,7 @@ from fedq.gwas.regression_algebra import stack
 from fedq.gwas.regression_analysis import Estimates, analyse
 from fedq.gwas.regression_model import Model, Panel
 from fedq.gwas.regression_settings import GwasTask
+from fedq.gwas.releases import hash_files
 from fedq.gwas.samples import Cohort
 from fedq.gwas.variants import Floats, Mask, Rows
 
@@ -29,11 +30,11 @@ Arrays = dict[str, NDArray[Any]]
 class SiteData:
     def __init__(self, genotypes: Genotypes, cohort: Cohort, task: GwasTask, folder: Path) -> None:
         self.genotypes, self.cohort, self._task, self._folder = genotypes, cohort, task, folder
-        state, hashed = genotypes.path.stat(), blake3(f"{FORMAT} {task!r}".encode())
+        self.files_hash = hash_files(*genotypes.files)
+        hashed = blake3(f"{FORMAT} {task!r}".encode())
         for values in (cohort.chosen, cohort.trait, *cohort.terms.values()):
             hashed.update(values.tobytes())
-        self.fingerprint = hashed.update(str(state.st_size).encode()).digest()
-        self._stamp = self.fingerprint + str(state.st_mtime_ns).encode()
+        self.fingerprint = hashed.update(self.files_hash).digest()
 
     @cached_property
     def quality(self) -> Quality:
@@ -83,7 +84,8 @@ class SiteData:
         )
 
     def cached(self, name: str, inputs: bytes, compute: Callable[[], Arrays]) -> Arrays:
-        path = self._folder / f"{name}-{blake3(self._stamp + inputs).hexdigest(8)}.safetensors"
+        key = blake3(self.fingerprint + inputs).hexdigest(8)
+        path = self._folder / f"{name}-{key}.safetensors"
         if path.exists():
             return safetensors.numpy.load_file(path)
         arrays, draft = compute(), path.with_suffix(".part")

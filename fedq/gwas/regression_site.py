@@ -20,17 +20,15 @@ from fedq.gwas.genotypes_quality import Usable
 from fedq.gwas.holders import CENSUS_ID_BYTES, Holder, Share
 from fedq.gwas.lists import Census, decode
 from fedq.gwas.meta_site import MetaSite
-from fedq.gwas.regression_check import describe
 from fedq.gwas.regression_data import FORMAT, SiteData
 from fedq.gwas.regression_model import Panel
 from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.regression_steps import META, Components, Remarks, Request, Wrapped
+from fedq.gwas.releases import DATA, SITE_COVARIATES, pin
 from fedq.gwas.samples import read_cohort
 from fedq.gwas.samples_history import History
 from fedq.gwas.variants import Floats, Mask
 from fedq.tables import name_key
-
-__all__ = ["describe", "participant"]
 
 log = structlog.get_logger()
 
@@ -58,7 +56,8 @@ class GwasSite:
         self._context, self._task = context, task
         genotypes = open_genotypes(context.data, context.folder)
         cohort = read_cohort(genotypes, task, context.columns, History(context, genotypes.ids))
-        log.info("people read", analysed=cohort.size, **cohort.left_out)
+        if cohort.left_out:
+            log.info("people left out", analysed=cohort.size, **cohort.left_out)
         self._data, self._cohort = SiteData(genotypes, cohort, task, context.folder), cohort
         self.profile = Profile(cohort.size)
         self._offered: _Offer | None = None
@@ -78,13 +77,23 @@ class GwasSite:
             raise Rejected("unknown_question")
         if isinstance(answer, Statement):
             return answer
-        history = History(self._context, self._data.genotypes.ids)
-        if history.is_near(self._cohort.chosen):
-            raise Rejected("people_near_another_job")
-        return replace(answer, notes={**answer.notes, **history.notes(self._cohort.chosen)})
+        return replace(answer, notes={**answer.notes, **self._notes()})
 
     def learner(self, preparation: bytes) -> Learner:
         raise Rejected("no_training")
+
+    def _notes(self) -> dict[str, bytes]:
+        """What later jobs are held to. Raises `Rejected` if this one breaks with an earlier one."""
+        context, cohort, trait = self._context, self._cohort, name_key(self._task.trait)
+        history = History(context, self._data.genotypes.ids)
+        if history.is_near(cohort.chosen):
+            raise Rejected("people_near_another_job")
+        own = repr(sorted(map(name_key, cohort.site_covariates))).encode()
+        return (
+            history.notes(cohort.chosen)
+            | pin(context, trait, DATA, {"": self._data.files_hash, **cohort.hashes})
+            | pin(context, trait, SITE_COVARIATES, {"names": own})
+        )
 
     def _expects(self, name: str) -> bool:
         if name == steps.ANCESTRY:
@@ -102,7 +111,7 @@ class GwasSite:
     def _usable(self, by_name: bool) -> Usable:
         usable = self._data.usable(by_name)
         self._filtered = usable.filtered
-        log.info("variants read", usable=len(usable.variants), **usable.filtered)
+        log.debug("variants read", usable=len(usable.variants), **usable.filtered)
         return usable
 
     def _offer(self, by_name: bool) -> _Offer:
@@ -184,8 +193,8 @@ class GwasSite:
             pcs = self._pcs(wrapped.components)
             self._offered = self._joined = None
 
-            def load() -> pl.DataFrame:
-                return self._data.local_results(self._usable(False), pcs)
+            def load() -> tuple[pl.DataFrame, dict[str, bytes]]:
+                return self._data.local_results(self._usable(False), pcs), {}
 
             site = MetaSite(self._context, self._task, name_key(self._task.trait), load)
             self._meta = wrapped.components, site

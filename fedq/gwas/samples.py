@@ -4,8 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import polars as pl
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
@@ -41,6 +43,8 @@ class Cohort:
     coding: tuple[str, str] | None
     site_covariates: tuple[str, ...]
     left_out: dict[str, int]
+    # For each column in use, a hash of its cells for everyone who is genotyped.
+    hashes: dict[str, bytes] = field(repr=False)
 
     @property
     def size(self) -> int:
@@ -89,7 +93,8 @@ def read_cohort(
     table = read_table(find_table(genotypes.path.parent))
     own = tuple(name for name in task.site_covariates if name in table)
     allowed = {name_key(name) for name in (table.names if offered is None else offered)}
-    for name in (task.trait, *task.covariates, *own):
+    used = task.trait, *task.covariates, *own
+    for name in used:
         if offered is not None and name_key(name) not in allowed:
             raise FedqError(
                 f"The job uses the column `{name}`, which this site's policy does not offer.",
@@ -114,7 +119,14 @@ def read_cohort(
     male = None
     if task.male_x == "0/1":
         male = _males(genotypes, table if "sex" in allowed else None, rows, chosen, span)
-    return Cohort(chosen, trait[chosen], terms, shareable, male, coding, own, selection.left_out)
+    hashes = {name_key(name): _hash_cells(table, name, rows) for name in used}
+    left_out = selection.left_out
+    return Cohort(chosen, trait[chosen], terms, shareable, male, coding, own, left_out, hashes)
+
+
+def _hash_cells(table: Table, name: str, rows: NDArray[np.int64]) -> bytes:
+    cells = [*table.text(name), None]  # Row -1 is nobody's.
+    return blake3(msgspec.msgpack.encode([cells[row] for row in rows.tolist()])).digest()
 
 
 def _terms(covariates: list[Covariate], chosen: Mask) -> dict[str, Floats]:

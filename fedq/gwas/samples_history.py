@@ -1,7 +1,7 @@
 """The sets of people that a site's earlier GWAS jobs have used.
 
 Two jobs whose people differ by one subtract to that person's genotypes. So a job takes exactly
-an earlier job's people, or differs from them by `MIN_DIFFERENCE`.
+an earlier job's people, or differs from them by `MIN_DIFFERENCE`. Nothing lifts this rule.
 """
 
 import hashlib
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedq.contract import SiteContext
-from fedq.gwas.holders import encode_note, recall_note
 from fedq.gwas.lists import Message, array, decode, pack_bits
+from fedq.gwas.releases import encode_note, recall_note
 from fedq.gwas.variants import Mask
 
 MIN_DIFFERENCE = 20
@@ -29,7 +29,7 @@ class History:
 
     def __init__(self, context: SiteContext, ids: Sequence[str]) -> None:
         hashes = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in ids)
-        self._hashes = array(hashes, "<u8")
+        self._context, self._hashes = context, array(hashes, "<u8")
         note = recall_note(context, _NOTE)
         self._record = _Record() if note is None else decode(note, _Record)
         known = array(self._record.everyone, "<u8")
@@ -48,7 +48,7 @@ class History:
         if 0 in self._differences(chosen):
             return {}
         sets = (*self._record.sets, pack_bits(self._members(chosen)))
-        return {_NOTE: encode_note(_Record(self._everyone.tobytes(), sets))}
+        return {_NOTE: encode_note(self._context, _Record(self._everyone.tobytes(), sets))}
 
     def _members(self, chosen: Mask) -> Mask:
         members = np.zeros(self._everyone.size, bool)

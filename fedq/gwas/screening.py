@@ -18,6 +18,8 @@ from fedq.gwas.variants import Fault, Floats, Mask, Variants, blame, identify
 # With fewer variants, a fingerprint could be searched for the statistics behind it.
 FINGERPRINT_VARIANTS = 3
 FINGERPRINT_BYTES = 4
+# With fewer, the standard errors do not show which variants are common.
+IMPLYING_VARIANTS = 200
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
     remarks = Remarks(span, fingerprint if z.size >= FINGERPRINT_VARIANTS else b"")
     del z
 
-    _filter(table, settings, faults, frequency, n)
+    _filter(table, settings, faults, error, frequency, n)
     by_name |= table["position"].null_count() > table.height / 2
     variants, faults = identify(table, by_name, faults, (beta, error))
     return Screened(variants, faults, Statistics(beta, error, frequency, n, correction), remarks)
@@ -103,6 +105,7 @@ def _filter(
     table: pl.DataFrame,
     settings: SharedSettings,
     faults: NDArray[np.uint8],
+    error: Floats,
     frequency: Floats,
     n: Floats,
 ) -> None:
@@ -116,8 +119,21 @@ def _filter(
         blame(faults, maf < settings.min_maf - 1e-12, Fault.LOW_MAF)
     if isinstance(settings, MetaTask) and settings.min_info:
         blame(faults, _floats(table, "info") < settings.min_info, Fault.LOW_INFO)
+    if (unknown := np.isnan(maf)).any():
+        maf[unknown] = _implied_maf(error, n, faults == 0)[unknown]
     maf *= n
     blame(faults, maf < (settings.min_carriers - 0.5) / 2, Fault.FEW_CARRIERS)
+
+
+def _implied_maf(error: Floats, n: Floats, sound: Mask) -> Floats:
+    """1 / (N SE²) goes with p(1 - p), which is near 1/4 in a file's most informative variants."""
+    with np.errstate(all="ignore"):
+        information = 1 / (n * error * error)
+    known = information[sound & (information > 0)]
+    if known.size < IMPLYING_VARIANTS:
+        return np.full(error.size, np.nan)
+    maf: Floats = (1 - np.sqrt(1 - (information / np.quantile(known, 0.99)).clip(0, 1))) / 2
+    return maf
 
 
 def _span(error: Floats, z: Floats, n: Floats, sound: Mask) -> Span:

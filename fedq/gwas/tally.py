@@ -60,16 +60,17 @@ class Tally:
 
     def compare(self, site: str, history: Sequence[memoryview]) -> tuple[Mask, Mask]:
         """Of the variants that `site` holds: those that it has not released under the censuses
-        in `history`, and those that it has released beside other holders."""
+        in `history`, and those that it last released beside other holders."""
         held = self.holds(site)
         new, changed = held.copy(), np.zeros(self.size, bool)
-        for census in (decode(raw, Census) for raw in history):
+        for census in (decode(raw, Census) for raw in reversed(history)):
             if census.by_name != self.by_name:
                 # Its variants cannot be told under the other kind of key.
-                return held, held
+                return new, (changed | new) & held
             keys = census.keys.keys()
             earlier = Tally.of(census, keys, unpack_bits(census.summed, keys.size))
             now, then = _common(self.keys, earlier.keys, earlier.holds(site))
+            now, then = now[new[now]], then[new[now]]
             new[now] = False
             if earlier.palindromes != self.palindromes:
                 changed[now] |= self.holds(site, PALINDROMIC)[now]

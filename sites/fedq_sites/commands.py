@@ -109,7 +109,7 @@ def approve(
         bool,
         typer.Option(
             "--release-again",
-            help="Also let this job sum exact values that went to other sites before.",
+            help="Also let this job repeat an earlier sum with other sites or changed data.",
         ),
     ] = False,
 ) -> None:
@@ -136,8 +136,9 @@ def approve(
     print(approval.in_plain_words(review, policy))
     if release_again:
         print(
-            "With --release-again, exact values that were summed with one set of sites may be\n"
-            "summed with another. Subtracting the two sums reveals the sites that differ."
+            "With --release-again, this job may sum what an earlier one did, with other sites or\n"
+            "from changed data. Subtracting the two results reveals what differs: the statistics\n"
+            "of a site that was added, or the genotypes of a person whose record was corrected."
         )
     if not (yes or _agrees("Take part in this job?")):
         raise FedqError("The job was not approved. It goes on waiting, and nothing is sent.")

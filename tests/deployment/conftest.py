@@ -111,10 +111,10 @@ class Deployment:
         (self.folder / f"{out}.toml").write_text(tomli_w.dumps(job | tables))
         return self.start("aggregator", "run", "fed", f"{out}.toml", "--out", out)
 
-    def approve(self, *names):
+    def approve(self, *names, options=()):
         for name in names:
             self.explains(name, "The job waits")
-            self.fedq("site", "approve", name, "--yes")
+            self.fedq("site", "approve", name, "--yes", *options)
 
     def status(self, folder="fed"):
         return json.loads(self.fedq("status", folder, "--json"))

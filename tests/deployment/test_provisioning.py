@@ -2,11 +2,12 @@ import base64
 import json
 import shlex
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedq.errors import FedqError
@@ -14,6 +15,7 @@ from fedq.provisioning.documents import read_card, read_invitation
 from fedq.provisioning.files import write_document
 from fedq.provisioning.pods import regroup
 from fedq.runtime.endpoint import parse_address
+from support.fuzz import changed_anywhere
 
 
 def test_private_keys_are_their_owners_alone_and_never_travel(deployment):
@@ -112,6 +114,28 @@ def test_a_card_survives_e_mail(deployment, encoding):
     text = json.dumps(json.loads(Path("a/card.json").read_text()), indent=8, sort_keys=True)
     Path("saved.txt").write_text(f"\n{text}\n\n", encoding, newline="\r\n")
     assert read_card(Path("saved.txt")) == card
+
+
+@pytest.mark.parametrize(
+    ("name", "read"), [("a/card.json", read_card), ("fed/invitations/a.json", read_invitation)]
+)
+def test_a_damaged_card_or_invitation_is_refused_or_means_the_same(deployment, name, read):
+    deployment.provision("a", "b", "c")
+    whole, raw, path = read(Path(name)), Path(name).read_bytes(), Path("damaged.json")
+    edited = changed_anywhere(json.loads(raw)).map(lambda it: json.dumps(it, default=str).encode())
+    garbled = st.builds(
+        lambda at, cut, put: raw[: at % len(raw)] + put + raw[at % len(raw) + cut :],
+        *(st.integers(0, 4000), st.integers(0, 4), st.binary(max_size=4)),
+    )
+
+    @settings(max_examples=200)
+    @given(edited | garbled)
+    def check(content):
+        path.write_bytes(content)
+        with suppress(FedqError):
+            assert read(path) == whole
+
+    check()
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def test_the_trait_of_someone_with_a_missing_call_is_in_no_sum(world):
     for shift in (0, 1):
         world.add(y=trait + shift * (np.arange(600) == 0) - shift * (np.arange(600) == 3))
         sums.append(world.run()[0]["beta"])
+        world.notes = {}
     assert sums[0][4] == pytest.approx(sums[1][4], abs=1e-10)
     assert sums[0][5] != pytest.approx(sums[1][5], abs=1e-10)
 
@@ -94,6 +95,44 @@ def test_sites_check_their_own_records_of_holders(make_world):
     paused = Paused(world, "start")
     world.notes["a"].update(remembered["a"])
     paused.refuses("holders_changed")
+
+
+@pytest.mark.parametrize("method", ["pooled", "meta"])
+@pytest.mark.parametrize("corrected", ["y", "age", "call", "alleles"])
+def test_a_rerun_after_one_record_is_corrected_needs_the_operator(world, method, corrected):
+    task = {"method": method, "covariates": ["age"]}
+    world.run(**task)
+    world.add(unused=world["y"])
+    world.run(**task)
+    if corrected == "call":
+        world.copies[3, 0] = (world.copies[3, 0] + 1) % 3
+    elif corrected != "alleles":
+        world.add(**{corrected: world[corrected] + (np.arange(600) == 0)})
+    paths = world.write()
+    if corrected == "alleles":
+        rows = [line.split() for line in (paths["a"] / "cohort.bim").read_text().splitlines()]
+        swapped = ("\t".join([*row[:4], row[5], row[4]]) + "\n" for row in rows)
+        (paths["a"] / "cohort.bim").write_text("".join(swapped))
+    with pytest.raises(FedqError, match=r"with other data, at a\. "):
+        world.run(paths, **task)
+    world.federation().run(world.job(**task), paths, release_again=True)
+    world.run(paths, **task)
+
+
+def test_a_covariate_that_one_site_alone_has_cannot_be_added_later(world):
+    paths = world.write()
+    table = paths["b"] / "samples.tsv"
+    table.write_text(table.read_text().replace("age", "batch", 1))
+    world.run(paths)
+    with pytest.raises(FedqError, match=r"with other site covariates, at b\. "):
+        world.run(paths, site_covariates=["batch"])
+
+
+def test_releasing_again_still_keeps_jobs_twenty_people_apart(world):
+    world.run()
+    world.add(y=np.where(np.arange(600) == 0, np.nan, world["y"]))
+    findings, _ = world.federation().run(world.job(), world.write(), release_again=True)
+    assert world.read(findings)[1]["people"] == {"a": 180, "b": 200, "c": 200}
 
 
 @pytest.mark.parametrize("odd", [1, 2, "outlier"])

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from fedq.errors import FedqError
 from fedq.gwas.genotypes import open_genotypes
-from fedq.gwas.regression_site import describe
+from fedq.gwas.regression_check import describe
 from fedq.gwas.samples import read_cohort
 
 FIRST = np.arange(60) == 0

@@ -158,7 +158,9 @@ def test_a_label_without_cases_does_not_stop_the_fit(world):
     world.add(ward=np.where(np.arange(600) < 30, "children", "adults"))
     world.add(ill=np.where(world["ward"] == "children", 1, world["ill"]))
     task = {"trait": "ill", "model": "logistic", "refit_below": 1}
-    shared, own = (world.run(**task, **{k: ["ward"]})[0] for k in ("covariates", "site_covariates"))
+    shared = world.run(**task, covariates=["ward"])[0]
+    world.notes = {}
+    own = world.run(**task, site_covariates=["ward"])[0]
     world.samples, world.copies = world.samples[30:], world.copies[:, 30:]
     for results in (shared, own):
         assert_allclose(results["beta"], textbook(world, "logistic", [])[:, 0], atol=1e-4)

@@ -162,6 +162,14 @@ def test_a_variant_with_few_carriers_is_not_listed(consortium, cohort):
         consortium.job(min_carriers=1)
 
 
+def test_without_frequencies_a_rare_variant_is_known_by_its_standard_error(consortium, cohort):
+    copies = np.r_[1, 2, 4, 10, np.linspace(100, 1000, 296)]
+    error = 1 / np.sqrt(copies * (1 - copies / 2000))
+    bare = cohort(0, 300).drop("EAF").with_columns(SE=error)
+    table, _ = consortium.run([bare, cohort(1, 300), cohort(2, 300)])
+    assert table["rsid"].to_list() == [f"rs{number}" for number in range(3, 301)]
+
+
 def test_random_effects_need_five_holders_and_take_one_variance(consortium, cohort):
     opened = Opened(consortium, [*map(cohort, range(4)), cohort(4)[:39]], random_effects=True)
 
@@ -226,8 +234,53 @@ def test_a_palindrome_is_never_released_with_the_other_sign(consortium, cohort):
 
 def test_a_rerun_with_other_sites_says_why_it_cannot_run(consortium, four):
     consortium.run(four)
-    with pytest.raises(FedqError, match="An earlier job summed these variants over other sites"):
+    with pytest.raises(FedqError, match=r"(?s)with other sites.* at a, b, c\..*--release-again"):
         consortium.run(four[:3])
+
+
+def test_a_few_variants_that_a_new_site_lacks_do_not_pass_for_a_result(consortium, four):
+    consortium.run(four[:3])
+    with pytest.raises(FedqError, match="with other sites"):
+        consortium.run([*four[:3], four[3][2:]])
+
+
+@pytest.mark.parametrize("corrected", ["BETA", "SE", "N", "mapping"])
+def test_a_rerun_in_which_one_site_has_changed_is_refused(consortium, four, corrected):
+    consortium.run(four)
+    if corrected == "mapping":
+        (consortium.folder / "b.tsv.columns.toml").write_text('effect = "A2"\nother = "A1"')
+    else:
+        four[1] = four[1].with_columns(pl.col(corrected) * 2)
+    with pytest.raises(FedqError, match=r"with other data, at b\. "):
+        consortium.run(four)
+
+
+def test_releasing_again_frees_one_job_for_one_set_of_holders(consortium, four):
+    def freed(cohorts, job):
+        federation = replace(consortium.federation, folder=consortium.folder / job)
+        findings, _ = federation.run(
+            consortium.job(), consortium.paths(cohorts), release_again=True
+        )
+        return consortium.read(findings)[0]["n_sites"].to_list()
+
+    consortium.run(four[:3])
+    assert freed(four, "second") == [4] * 40
+    with pytest.raises(FedqError, match="with other sites"):
+        freed(four[:3], "second")
+    assert consortium.run(four)[0].height == 40
+    with pytest.raises(FedqError, match="with other sites"):
+        consortium.run(four[:3])
+    assert freed(four[:3], "third") == [3] * 40
+
+
+def test_releasing_again_forgets_no_variant_that_it_leaves_out(consortium, four):
+    consortium.run(four)
+    three = consortium.paths(four[:3])
+    consortium.federation.run(consortium.job(min_maf=0.15), three, release_again=True)
+    again = consortium.read(consortium.federation.run(consortium.job(), three)[0])
+    common = np.all([(each["EAF"] - 0.5).abs() <= 0.35 for each in four[:3]], axis=0)
+    assert again[0].height == common.sum() < 40
+    assert again[1]["withheld"] == {"released_with_other_sites": 40 - common.sum()}
 
 
 def test_a_newer_record_is_refused(consortium, four):

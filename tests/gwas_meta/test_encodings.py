@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedq.errors import Rejected
-from fedq.gwas.fixed_point import WIDE, Scale
+from fedq.gwas.fixed_point import Scale
 from fedq.gwas.lists import KeyList, Names, decode
 from fedq.gwas.results import chi2_neg_log_10_p
 
@@ -35,7 +35,7 @@ def test_the_largest_values_do_not_wrap(sites, sign):
 @pytest.mark.parametrize("value", [2.0**85, -(2.0**85), math.inf, math.nan])
 def test_what_does_not_fit_is_refused(value):
     with pytest.raises(Rejected, match="out_of_range"):
-        WIDE.encode([0, value])
+        Scale(84, 4).encode([0, value])
 
 
 @given(st.sets(st.integers(0, 2**64 - 1) | st.integers(0, 300)))

@@ -2,9 +2,12 @@ import gzip
 import math
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from fedq.errors import FedqError
 from fedq.gwas import delimited
+from fedq.gwas.check import describe
 from fedq.gwas.screening import screen
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.sumstats import mapping_path, read_sumstats
@@ -171,6 +174,33 @@ def test_an_indel_is_known_by_its_reference_allele(read):
 def test_what_cannot_be_read_is_refused_with_its_cause(read, content, cause):
     with pytest.raises(FedqError, match=cause):
         read(content)
+
+
+SAMPLES = (
+    CLEAN,
+    CLEAN.replace(",", "  "),
+    "#CHROM\tPOS\tID\tREF\tALT\tA1\tTEST\tOR\tP\tERRCODE\n1\t9\trs1\tA\tC\tC\tADD\t1.2\t.04\t.\n",
+    "#CHROM\tPOS\tID\tREF\tALT\tQUAL\tFILTER\tINFO\tFORMAT\tldl\n"
+    "1\t9\trs1\tA\tC\t.\t.\t.\tES:SE:AF\t.5:.25:.2\n",
+    "SNP;EA;NEA;OR;L95;U95\n1:9:A:C;C;A;1,2;1,1;1,4\n",
+)
+PIECES = st.binary(max_size=3) | st.sampled_from(
+    [*b'" , ; : # NA - inf 1e999 1e-320 99999999999999999999 BETA A1'.split(), b"\n", b"\t", b"\r"]
+)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(SAMPLES), st.data())
+def test_a_damaged_file_is_read_or_refused(tmp_path, text, data):
+    content = bytearray(text.encode())
+    for _ in range(data.draw(st.integers(1, 4))):
+        at = data.draw(st.integers(0, len(content)))
+        content[at : at + data.draw(st.integers(0, 4))] = data.draw(PIECES)
+    (path := tmp_path / "cohort").write_bytes(content)
+    try:
+        assert "Usable variants" in describe(path, MetaTask(), tmp_path / "dropped.tsv")
+    except FedqError as error:
+        assert str(path) in str(error)
 
 
 def test_a_mapping_names_the_columns(read):

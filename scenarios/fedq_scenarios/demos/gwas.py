@@ -1,5 +1,6 @@
 """`fedq demo gwas`: a signal that no cohort finds alone, and that they find together."""
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def run(out: Path) -> None:
     )
     task = convert(read_toml(job)["task"], GwasTask, str(job))
     alone = {name: _alone(path, task) for name, path in paths.items()}
-    summary = api.run(job, paths, out)
+    summary = api.run(job, paths, out, progress=sys.stderr.isatty())
     together = pl.read_csv(out / "results.tsv", separator="\t", null_values="NA")
 
     print(f"{'':<10}{'people':>7}  {f'odds ratio of {planted}':<24}{'p':<9}hits (p < 5e-8)")
