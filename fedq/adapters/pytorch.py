@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+import fedq
 from fedq.adapters.layout import differences, layout_of
-from fedq.adapters.saved import read_weights
 from fedq.adapters.terms import Terms
 from fedq.contract import Charge, Weights
 from fedq.errors import FedqError, MissingExtraError
@@ -155,7 +155,7 @@ class TorchTrainer:
 
 def load_model(module: torch.nn.Module, result: str | os.PathLike[str]) -> torch.nn.Module:
     """Fills `module` from a job's output folder or model file, and returns it in eval mode."""
-    weights = read_weights(result)
+    weights = fedq.load(result).weights
     own = {name: _array(tensor) for name, tensor in _shared(module).items()}
     if faults := differences(layout_of(weights, ()), layout_of(own, ())):
         raise FedqError(f"The model in {result} does not match the module: {faults}.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedq.adapters.saved import read_weights
+import fedq
 from fedq.adapters.terms import Terms
 from fedq.contract import Weights
 from fedq.errors import FedqError, MissingExtraError
@@ -73,7 +73,7 @@ def load_model(
     estimator: Any, result: str | os.PathLike[str], *, classes: ArrayLike | None = None
 ) -> Any:
     """A fitted copy of `estimator`, from a job's output folder or model file."""
-    weights = read_weights(result)
+    weights = fedq.load(result).weights
     layers = [weights[f"coefs_.{i}"] for i in range(len(weights)) if f"coefs_.{i}" in weights]
     if layers:
         multiple = not is_classifier(estimator) and layers[-1].shape[1] > 1

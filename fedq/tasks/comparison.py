@@ -51,15 +51,13 @@ def as_markdown(results: Comparison) -> str:
         rows = [[metric, *MODELS], ["-" * width, *["-" * 11 + ":"] * len(MODELS)]]
         for site, models in results.items():
             values = (models[kind].get(metric) for kind in MODELS)
-            rows.append(
-                [
-                    site,
-                    *(
-                        "-" if v is None else f"{v:.3f}" if 0.01 < abs(v) < 1e6 else f"{v:.2g}"
-                        for v in values
-                    ),
-                ]
-            )
+            rows.append([site, *map(_figure, values)])
         lines = ([first.ljust(width), *(cell.rjust(12) for cell in rest)] for first, *rest in rows)
         tables.append("".join(f"| {' | '.join(line)} |\n" for line in lines))
     return "\n".join(tables)
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if 0.01 < abs(value) < 1e6 else f"{value:.2g}"

@@ -53,8 +53,8 @@ class TableLearner:
         personalised = self._fitter.personalise(weights)
         Model(personalised, schema.metadata()).save(folder / "personalised")
         if len(self.held_out):
-            own = self._fitter.alone()
-            models = {"own": own, "global": weights, "personalised": personalised}
+            local = self._fitter.alone()
+            models = {"local": local, "federated": weights, "personalised": personalised}
             results = {name: measure(schema, w, self.held_out) for name, w in models.items()}
             comparison = {"format": FORMAT, "rows": len(self.held_out), **results}
             write_json(folder / "comparison.json", comparison)

@@ -1,6 +1,7 @@
 """A trained model: its weights, its metadata, and its predictions."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -86,7 +87,7 @@ def _typed(labels: tuple[str, ...]) -> NDArray[Any]:
     return np.array([int(label) for label in labels] if whole else labels)
 
 
-def load(folder: Path | str) -> Model:
+def load(folder: str | os.PathLike[str]) -> Model:
     """The model in a job's results folder, or in a safetensors file."""
     path = Path(folder)
     path = path if path.is_file() else path / MODEL_FILE

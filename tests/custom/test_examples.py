@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tomli_w
 
-from fedq.adapters.saved import read_weights
+from fedq import load
 from fedq.settings import read_toml
 from fedq.tasks.custom import load_trainer
 from support.command import FEDQ, fedq
@@ -83,7 +83,7 @@ def central(nets, digits, accuracy, library):
 
 def test_the_constants_give_their_weighted_mean(shell, examples):
     assert blocks("python")[0] in (examples / "constants.py").read_text()
-    model = read_weights(shell(blocks("sh")[0]) / "constants")
+    model = load(shell(blocks("sh")[0]) / "constants").weights
     assert model["w"] == pytest.approx(0.435, abs=1e-6)
 
 
@@ -102,7 +102,7 @@ def test_the_numpy_trainer_spends_its_budget_and_learns(examples, digits, held_o
     trainer = f"--trainer={examples}/numpy_private.py:PrivateSoftmax"
     fedq("run", examples / "digits_private.toml", *sites, trainer, "--out", tmp_path / "out")
     assert 2.9 < max(summary(tmp_path / "out")["epsilon"].values()) <= 3
-    scores = (held_out["images"] - 0.3) @ read_weights(tmp_path / "out")["w"]
+    scores = (held_out["images"] - 0.3) @ load(tmp_path / "out").weights["w"]
     assert np.mean(scores.argmax(1) == held_out["labels"]) > 0.65
 
 

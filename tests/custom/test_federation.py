@@ -7,19 +7,11 @@ import numpy as np
 import pytest
 import tomli_w
 
-from fedq.adapters.saved import read_weights
+from fedq import load
 from support.command import fedq
+from support.simulated import custom_job
 
 TRAINERS = Path(__file__).with_name("trainers.py")
-
-
-def tables(updates, **groups):
-    return {
-        "task": {"kind": "custom"},
-        "training": {"updates": updates},
-        "privacy": {"dp": False},
-        "groups": {"mode": "open", **groups},
-    }
 
 
 @pytest.fixture
@@ -36,7 +28,7 @@ def data(tmp_path):
 @pytest.fixture
 def run(data, tmp_path):
     def start(scripts, job=None, ok=True):
-        (tmp_path / "job.toml").write_text(tomli_w.dumps(job or tables(1)))
+        (tmp_path / "job.toml").write_text(tomli_w.dumps(job or custom_job(1)))
         sites = [f"--site={name}={path}" for name, path in data(scripts).items()]
         options = ["--trainer", f"{TRAINERS}:Scripted", "--out", tmp_path / "out"]
         return fedq("run", tmp_path / "job.toml", *sites, *options, ok=ok, timeout=60)
@@ -49,7 +41,7 @@ def run(data, tmp_path):
 )
 def test_no_weight_is_clipped_or_blurred(run, tmp_path, value, samples):
     run([{"value": value * share, "samples": samples} for share in (0.5, 1, 1.5)])
-    np.testing.assert_allclose(read_weights(tmp_path / "out")["w"], value, rtol=1e-6)
+    np.testing.assert_allclose(load(tmp_path / "out").weights["w"], value, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -60,11 +52,11 @@ def test_no_weight_is_clipped_or_blurred(run, tmp_path, value, samples):
     ],
 )
 def test_a_faulty_site_stops_and_the_others_finish(run, tmp_path, fault, shown):
-    done = run([fault, *[{"value": 2}] * 3], tables(8))
+    done = run([fault, *[{"value": 2, "awaits_failure": True}] * 3], custom_job(8))
     assert shown in done.stderr
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert list(summary["left"]) == ["a"]
-    np.testing.assert_allclose(read_weights(tmp_path / "out")["w"], 2, rtol=0.01)
+    np.testing.assert_allclose(load(tmp_path / "out").weights["w"], 2, rtol=0.01)
     assert {path.read_text() for path in tmp_path.glob("*.built")} == {"built\n"}
 
 
@@ -89,12 +81,16 @@ def test_batch_norm_stays_valid_under_stale_updates(data, tmp_path, bits):
         | ({"link": {"up_s": 60, "down_s": 300}} if name in "cd" else {})
         for name, path in paths.items()
     ]
-    scenario = {"job": tables(15, bits=bits), "sites": sites, "trainer": f"{TRAINERS}:BatchNorm"}
+    scenario = {
+        "job": custom_job(15, bits=bits),
+        "sites": sites,
+        "trainer": f"{TRAINERS}:BatchNorm",
+    }
     scenario["expect"] = {"finished": True, "min_staleness": 1}
     (tmp_path / "stale.toml").write_text(tomli_w.dumps(scenario))
     fedq("scenario", "run", tmp_path / "stale.toml", "--out", tmp_path / "out")
     assert json.loads((tmp_path / "out/summary.json").read_text())["left"] == {}
-    model = read_weights(tmp_path / "out")
+    model = load(tmp_path / "out").weights
     assert (model["bn.running_var"] > 0).all()
     assert (model["bn.running_var"] < 0.1).all()
     assert model["bn.num_batches_tracked"].dtype == np.int64

@@ -1,6 +1,7 @@
 """Trainers for federations under test. A site's data is a JSON file that says what it does."""
 
 import json
+import time
 
 import numpy as np
 
@@ -8,6 +9,7 @@ import numpy as np
 class Scripted:
     def __init__(self, path):
         self.script = json.loads(path.read_text())
+        self.status = path.with_name("out") / "status.json"
         self.samples = self.script.get("samples", 100)
         with path.with_suffix(".built").open("a") as built:
             built.write("built\n")
@@ -18,7 +20,13 @@ class Scripted:
     def fit(self, weights):
         if self.script.get("raises"):
             raise RuntimeError("disk on fire")
+        while "awaits_failure" in self.script and not self._one_has_failed():
+            time.sleep(0.02)
         return {"w": np.full_like(weights["w"], self.script["value"])}
+
+    def _one_has_failed(self):
+        sites = json.loads(self.status.read_text())["sites"] if self.status.exists() else {}
+        return any(site["state"] == "failed" for site in sites.values())
 
 
 class BatchNorm(Scripted):

@@ -59,7 +59,7 @@ def test_the_manuals_first_example_and_compare(tmp_path):
     aucs = [each["auc"] for each in results["all sites"].values()]
     assert 0.75 < max(aucs) - 0.05 < min(aucs)
     kept = next(tmp_path.glob("results/parties/a/jobs/*/comparison.json"))
-    assert json.loads(kept.read_text())["global"] == pytest.approx(results["a"]["federated"])
+    assert json.loads(kept.read_text())["federated"] == pytest.approx(results["a"]["federated"])
     assert max(json.loads((tmp_path / "results/summary.json").read_text())["epsilon"].values()) <= 3
     low, high = table(fedq(*predict, cwd=tmp_path).stdout)
     assert (low["prediction"], high["prediction"]) == ("0", "1")
