@@ -9,7 +9,8 @@ import numpy as np
 from fedq.contract import Weights
 from fedq.errors import FedqError
 from fedq.tasks import sgd
-from fedq.tasks.network import Examples, Link, Network, initial_weights
+from fedq.tasks.collinear import Preconditioned, flat_directions
+from fedq.tasks.network import Examples, Floats, Link, Network, initial_weights
 from fedq.tasks.schema import Schema
 from fedq.tasks.settings import Training
 
@@ -49,13 +50,15 @@ class Fitter:
         self._schema, self._link = schema, schema.link
         self._penalty = penalty_for(schema, training)
         self._training = training
-        self._seed = seed
+        self._random = np.random.default_rng(seed)
         self._safe_rate: float | None = None
 
     def update(self, weights: Weights) -> Weights:
         training, penalty = self._training, self._penalty
         if training.converge:
             return self._settle(weights, penalty, sgd.MAX_CONVERGENCE_STEPS)
+        if self._is_plain:
+            return self._descend(Preconditioned(weights, self._link, self._flat), penalty, None)
         return self._descend(Network(weights, self._link), penalty, training.steps)
 
     def alone(self) -> Weights:
@@ -101,6 +104,17 @@ class Fitter:
         return network.weights
 
     @property
+    def _is_plain(self) -> bool:
+        """A linear model, with no penalty to weigh against its gradient and no steps prescribed."""
+        schema, asked = self._schema, self._training
+        prescribed = asked.steps or asked.batch_size or asked.learning_rate
+        return not (schema.hidden or schema.variants or asked.l1 or asked.l2 or prescribed)
+
+    @cached_property
+    def _flat(self) -> Floats:
+        return flat_directions(self._examples.inputs)
+
+    @property
     def _horizon(self) -> float:
         training, panel = self._training, self._schema.variants
         horizon = _HORIZON[self._link] * max(1, _USUAL_UPDATES / training.updates)
@@ -117,7 +131,3 @@ class Fitter:
     def _rate(self, network: Network) -> float:
         self._safe_rate = self._safe_rate or sgd.safe_learning_rate(network, self._examples)
         return self._safe_rate
-
-    @cached_property
-    def _random(self) -> np.random.Generator:
-        return np.random.default_rng(self._seed)
