@@ -1,4 +1,4 @@
-"""When two cells mean the same category or label."""
+"""Which columns hold levels, and when two cells mean the same one."""
 
 import math
 import zlib
@@ -8,9 +8,12 @@ import numpy as np
 
 from fedq.tables import Table, name_key
 from fedq.tables.table import TRUTH
+from fedq.tasks.network import Floats
+from fedq.tasks.settings import MAX_LEVELS
 
 MAX_LEVEL_BYTES = 120
 BUCKETS = 512
+_ENOUGH_TO_JUDGE = 20  # Rows.
 
 BINARY_WORDS = (
     ("0", "1"),
@@ -47,6 +50,34 @@ def count_figures(table: Table, name: str) -> int:
         texts, codes = table.distinct(name)
         count -= int(np.array([*(text.lower() in TRUTH for text in texts), False])[codes].sum())
     return count
+
+
+def are_levels(table: Table, name: str, vouched: bool) -> bool:
+    """Levels go into the model, so text that tells of single patients must not pass for them.
+
+    `vouched`: the job calls the column a category, so it may have a long tail of rare levels.
+    """
+    texts, codes = table.distinct(name)
+    if len(texts) > 10 * MAX_LEVELS or any(len(t.encode()) > MAX_LEVEL_BYTES for t in texts):
+        return False
+    keys = np.unique([level_key(text) for text in texts], return_inverse=True)[1]
+    counts = np.bincount(keys[codes[codes >= 0]])
+    levels, filled, lone = len(counts), counts.sum(), (counts == 1).sum()
+    varied = filled >= _ENOUGH_TO_JUDGE and levels > filled / 2
+    # Such as notes that are mostly empty, or mostly "none".
+    remarks = table.rows >= _ENOUGH_TO_JUDGE and lone >= 3 and lone > 0.75 * levels
+    return levels <= MAX_LEVELS and not varied and (vouched or not remarks)
+
+
+def is_serial(numbers: Floats) -> bool:
+    """Whole numbers, all different, and closely packed or evenly spread at one length."""
+    if len(numbers) < _ENOUGH_TO_JUDGE or not (numbers == np.floor(numbers)).all():
+        return False
+    low, high = float(numbers.min()), float(numbers.max())
+    packed = high - low < len(numbers) ** 2 / 20 or high - low < 1.2 * len(numbers)
+    one_length = 1e5 <= low <= high < 1e15 and len(str(int(low))) == len(str(int(high)))
+    drawn = one_length and numbers.std() > (high - low) / 4.2
+    return (packed or drawn) and len(np.unique(numbers)) == len(numbers)
 
 
 def spelling(text: str) -> str:

@@ -1,7 +1,7 @@
 """A site's table under a job: its features, whose rows they are, and which are held out."""
 
+import json
 import re
-import zlib
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from fedq.errors import FedqError
 from fedq.job import Job
 from fedq.tables import name_key
-from fedq.tasks.levels import MAX_LEVEL_BYTES, count_figures, level_key
+from fedq.tasks.holdout import held_out
+from fedq.tasks.levels import are_levels, count_figures, is_serial, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Schema
@@ -25,10 +26,10 @@ _PERSON = "patient|pat|pt|subject|subj|participant|person|sample|record|case|stu
 _ID_NAME = re.compile(
     rf"(.*[\W_])?(id|ids|identifier|uuid|guid|mrn|ssn)|id[\W_].*|#?[fipes]id|u?subjid"
     rf"|({_PERSON}|row)[\W_]*(id|nr|nbr|no|num|number|name|key)\.?|patient|subject|participant"
-    r"|((first|last|full|sur|family|given)[\W_]*)?name|unnamed: \d+"
+    r"|((first|last|full|sur|family|given)[\W_]*)?name|pseudonym|unnamed: \d+"
 )
 _GROUP_NAME = re.compile("name|^#?fid|family|site|cent(re|er)|hospital|study|batch")
-_ENOUGH_TO_JUDGE = 20  # Rows.
+_RARE_LABEL = "a label that the noise hid, and that task.labels does not state,"
 
 
 def table_task(job: Job) -> TableTask:
@@ -81,8 +82,7 @@ class Records:
                 f"{self.table.path} has {len(self._columns):,} feature columns.",
                 f"A job takes 1 to {MAX_FEATURES:,}; task.features chooses them.",
             )
-        for name in self._columns:
-            self._check_feature(name)
+        self._check_features()
         for name in (self.target, *self._columns) if source.genotypes else ():
             self._check_plink_missing(name)
         units = int(labelled.sum())
@@ -100,16 +100,23 @@ class Records:
         examples, usable = schema.examples(self.source)
         # Under DP a class that is too rare to be found through the noise is left out instead.
         certain = not self._job.private or getattr(self._task, "labels", None)
-        if certain and (strange := self._labelled & ~usable).any():
+        strange = self._labelled & ~usable
+        if certain and strange.any():
             raise FedqError(
                 f"{self.table.where(self._task.target, strange)}: the model has no such label. "
                 "It has those in task.labels, or else those of the sites that began the job.",
                 "Correct the cell, or list every class in task.labels.",
             )
-        if not usable.all():
-            log.warning("rows without a known target are left out", rows=int((~usable).sum()))
+        for why, rows in (("no target", ~self._labelled), (_RARE_LABEL, strange)):
+            if rows.any():
+                log.warning(
+                    f"rows with {why} are left out",
+                    rows=int(rows.sum()),
+                    table=str(self.table.path),
+                )
         examples = Examples(examples.inputs, examples.targets, self.patients)
-        held = self._held_out()
+        columns = self.target, *sorted(self._columns)
+        held = held_out(self._job.evaluation.holdout, self.source, self._task.id, columns)
         train = usable & ~held
         return examples if train.all() else examples[train], examples[usable & held]
 
@@ -130,25 +137,9 @@ class Records:
             raise FedqError("The aggregator sent another model than the job describes.")
         schema.check_size()
 
-    def check_levels(self, name: str) -> None:
-        """Refuse to treat IDs, dates, free text or measurements as categories."""
-        texts, codes = self.table.distinct(name)
-        levels = len({level_key(text) for text in texts[: 10 * MAX_LEVELS]})
-        filled = int((codes >= 0).sum())
-        varied = levels > MAX_LEVELS or (filled >= _ENOUGH_TO_JUDGE and levels > filled / 2)
-        if not varied and all(len(text.encode()) <= MAX_LEVEL_BYTES for text in texts):
-            return
-        where = f"{self.table.path}: column `{name}`"
-        if name == self.target:
-            raise FedqError(
-                f"{where} has too many different values, or too long ones, to be a class.",
-                'For an amount, use kind = "linear", or "mlp" with regression = true.',
-            )
-        raise FedqError(
-            f"{where} looks like IDs, dates or free text, not like categories.",
-            f'Leave it out with ignore = ["{name}"] under [task], or recode it as numbers or as '
-            f"at most {MAX_LEVELS} short levels.",
-        )
+    def holds_levels(self, name: str) -> bool:
+        """As opposed to IDs, dates, free text or measurements."""
+        return are_levels(self.table, name, vouched=name in {self.target, *self._categories})
 
     def _check_offered(self, *names: str) -> None:
         for name in names:
@@ -160,7 +151,12 @@ class Records:
 
     def _check_target(self) -> NDArray[np.bool_]:
         if classifies(self._task):
-            self.check_levels(self.target)
+            if not self.holds_levels(self.target):
+                raise FedqError(
+                    f"{self.table.path}: column `{self.target}` has too many different values, "
+                    "or too long ones, to be a class.",
+                    'For an amount, use kind = "linear", or "mlp" with regression = true.',
+                )
             texts, codes = self.table.distinct(self.target)
             labelled = codes >= 0
             if self._job.kind == "logistic" and len({level_key(t, True) for t in texts}) > 2:
@@ -194,7 +190,8 @@ class Records:
         identifiers = [n for n in names if _ID_NAME.fullmatch(n) and n not in apart | ignored]
         if task.features is None:
             if identifiers and not self.source.genotypes:
-                log.warning("ID columns are not used as features", columns=identifiers)
+                table = str(self.table.path)
+                log.warning("ID columns are not used as features", columns=identifiers, table=table)
             unused = apart | ignored | set(identifiers)
             features = [n for n in names if n not in unused and n in (self._offered or names)]
         else:
@@ -206,42 +203,52 @@ class Records:
                 )
         if stray := self._categories.difference(features):
             raise FedqError(f"task.categories names `{min(stray)}`, which is not a feature.")
-        if self._job.private:
+        if self._job.private or self._job.evaluation.holdout:
             self._check_one_row_each([name for name in identifiers if name not in features])
         return tuple(features)
 
     def _check_one_row_each(self, identifiers: list[str]) -> None:
-        """Differential privacy by the row would not cover a patient who has several."""
+        """A patient with several rows would be less private, or both trained and tested on."""
         for name in identifiers:
             texts, codes = self.table.distinct(name)
             units = np.arange(len(codes)) if self.patients is None else self.patients
             pairs = np.unique((units * len(texts) + codes)[codes >= 0])
             if len(pairs) > len(texts) and not _GROUP_NAME.search(name):
                 raise FedqError(
-                    f"{self.table.path}: IDs repeat in column `{name}`, but the job protects each "
+                    f"{self.table.path}: IDs repeat in column `{name}`, but the job treats each "
                     f"{'`' + self._task.id + '`' if self._task.id else 'row'} on its own.",
                     f'Under [task], set id = "{name}" if it names the patient; otherwise '
                     f'ignore = ["{name}"].',
                 )
 
-    def _check_feature(self, name: str) -> None:
-        if name in self._categories:
-            self.check_levels(name)
+    def _check_features(self) -> None:
+        """All the unfit columns are named at once, so that one edit of the job will do."""
+        task = self._task
+        if not (unfit := [name for name in self._columns if not self._is_fit(name)]):
             return
+        ignore = json.dumps([*task.ignore, *unfit], ensure_ascii=False)
+        remedy = "Drop them from task.features" if task.features else f"Set ignore = {ignore}"
+        raise FedqError(
+            f"{self.table.path}: these columns look like IDs, dates or free text: "
+            f"`{'`, `'.join(unfit)}`.",
+            f"{remedy}. In [task], a column that names the patient belongs in `id`, a count in "
+            f"`features`, and up to {MAX_LEVELS} short codes in `categories`.",
+        )
+
+    def _is_fit(self, name: str) -> bool:
+        if name in self._categories:
+            return self.holds_levels(name)
         cells = self.table.cells(name)
-        if cells.is_text.any():
-            if count_figures(self.table, name) > cells.is_text.sum():
-                raise FedqError(
-                    f"{self.table.where(name, cells.is_text)}: text in a column of numbers.",
-                    "Correct the cell or leave it empty. If the column holds codes, "
-                    "list it in task.categories.",
-                )
-            self.check_levels(name)
-        elif self._task.features is None and len(self.features) > 1 and _is_serial(cells.numbers):
+        if not cells.is_text.any():
+            chosen = self._task.features is not None or len(self.features) == 1
+            return chosen or not is_serial(cells.numbers)
+        if count_figures(self.table, name) > cells.is_text.sum():
             raise FedqError(
-                f"{self.table.path}: column `{name}` looks like an ID: no number comes twice.",
-                f'Leave it out with ignore = ["{name}"] under [task], or list it in task.features.',
+                f"{self.table.where(name, cells.is_text)}: text in a column of numbers.",
+                "Correct the cell or leave it empty. If the column holds codes, "
+                "list it in task.categories.",
             )
+        return self.holds_levels(name)
 
     def _check_plink_missing(self, name: str) -> None:
         numbers = self.table.cells(name).numbers
@@ -250,56 +257,3 @@ class Records:
                 f"{self.table.where(name, coded)}: this looks like PLINK's code for missing.",
                 "Write NA instead, or leave the cell empty.",
             )
-
-    def _held_out(self) -> NDArray[np.bool_]:
-        """By a hash of the patient or the row, so that no other row, nor their order, matters."""
-        if not self._job.evaluation.holdout:
-            return np.zeros(self.table.rows, bool)
-        hashes = np.zeros(self.table.rows, np.uint64)
-        if self._task.id is not None:
-            hashes = _mix(self._level_hashes(self._task.id))
-        elif self.source.genotypes:
-            hashes = _mix(_hash_texts(self.source.cohort.ids)[:-1])
-        else:
-            for name in (self.target, *sorted(self.features)):
-                hashes = _mix(hashes + self._cell_hashes(name))
-            # Equal rows are numbered, or they would all fall on one side.
-            order = np.argsort(hashes)
-            repeats = np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])
-            hashes[order] = _mix(hashes[order] + repeats.astype(np.uint64))
-        return hashes < np.uint64(self._job.evaluation.holdout * 2**64)
-
-    def _cell_hashes(self, name: str) -> NDArray[np.uint64]:
-        cells = self.table.cells(name)
-        bits = (np.nan_to_num(cells.numbers, nan=np.inf) + 0.0).view(np.uint64)
-        return (
-            np.where(cells.is_text, self._level_hashes(name), bits) if cells.is_text.any() else bits
-        )
-
-    def _level_hashes(self, name: str) -> NDArray[np.uint64]:
-        texts, codes = self.table.distinct(name)
-        return _hash_texts(texts)[codes]
-
-
-def _hash_texts(texts: list[str]) -> NDArray[np.uint64]:
-    """One more follows, for the code of a missing cell."""
-    return np.array([*(zlib.crc32(level_key(text).encode()) for text in texts), 0], np.uint64)
-
-
-def _is_serial(numbers: Floats) -> bool:
-    """Whole numbers, all different, and closely packed or evenly spread at one length."""
-    if len(numbers) < _ENOUGH_TO_JUDGE or not (numbers == np.floor(numbers)).all():
-        return False
-    low, high = float(numbers.min()), float(numbers.max())
-    packed = high - low < len(numbers) ** 2 / 20 or high - low < 1.2 * len(numbers)
-    one_length = 1e5 <= low <= high < 1e15 and len(str(int(low))) == len(str(int(high)))
-    drawn = one_length and numbers.std() > (high - low) / 4.2
-    return (packed or drawn) and len(np.unique(numbers)) == len(numbers)
-
-
-def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
-    return words ^ (words >> np.uint64(31))

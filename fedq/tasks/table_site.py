@@ -141,11 +141,8 @@ class TableSite:
         self._check_columns(probe.name for probe in asked)
         table, told = self._records.table, []
         for probe in asked:
-            if isinstance(probe, probes.Levels):
-                try:
-                    self._records.check_levels(probe.name)
-                except FedqError:
-                    raise Rejected("not_a_category") from None
+            if isinstance(probe, probes.Levels) and not self._records.holds_levels(probe.name):
+                raise Rejected("not_a_category")
             if isinstance(probe, probes.Levels) or self._records.holds_amounts(probe.name):
                 told.append(probe.name)
         return self._once(np.concatenate([probe.count(table) for probe in asked]), told)

@@ -1,3 +1,6 @@
+import re
+import tomllib
+
 import numpy as np
 import pytest
 from structlog.testing import capture_logs
@@ -37,8 +40,10 @@ def test_names_that_merely_end_in_id_are_features(records):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        (ROWS + 1000, "looks like an ID"),
-        (np.random.default_rng(0).integers(10**7, 10**8, 200), "looks like an ID"),
+        (ROWS + 1000, "look like IDs"),
+        (np.random.default_rng(0).integers(10**7, 10**8, 200), "look like IDs"),
+        ([f"secret {row}" if row < 3 else "" for row in ROWS], "free text"),
+        ([f"secret {row}" if row < 40 else "none" for row in ROWS], "free text"),
         ([f"secret-{row}" for row in ROWS], "IDs, dates or free text"),
         (["secret " * 30] * 200, "IDs, dates or free text"),
         (["secret", *ROWS[1:] / 3], "row 2, column `x`: text in a column of numbers"),
@@ -49,6 +54,24 @@ def test_a_column_that_looks_like_one_is_refused(records, values, message):
         records({"x": values})
     assert "secret" not in str(raised.value)
     assert records({"x": values}, task={"ignore": ["X"]}).features == ("u", "v")
+
+
+def test_one_error_names_every_unfit_column_and_its_remedy_works(records):
+    more = {"no.": ROWS, "seen": [f"2021-{row}" for row in ROWS], "z": ROWS}
+    with pytest.raises(FedqError, match=r"`no\.`, `seen`") as raised:
+        records(more, task={"ignore": ["z"]})
+    remedy = tomllib.loads(re.search(r"ignore = \[.*?\]", raised.value.remedy)[0])
+    assert records(more, task=remedy).features == ("u", "v")
+
+
+def test_a_stated_category_may_have_a_long_tail(records):
+    codes = {"x": [f"E{row}" if row < 40 else "I10" for row in ROWS]}
+    assert "x" in records(codes, task={"categories": ["x"]}).features
+
+
+def test_a_patients_rows_cannot_straddle_the_holdout(records):
+    with pytest.raises(FedqError, match='id = "pseudonym"'):
+        records({"Pseudonym": ROWS // 4}, evaluation={"holdout": 0.3})
 
 
 def test_listing_allows_a_count_but_not_free_text(records):
