@@ -27,7 +27,12 @@ from support.command import FEDQ, fedq
 
 TRAINER = """
 import json, os, time
+from pathlib import Path
 import numpy as np
+
+def state_of(site):
+    status = Path("out/status.json")
+    return status.exists() and json.loads(status.read_text())["sites"][site]["state"]
 
 class Puller:
     '''Moves `pull` of the way to its `value`.'''
@@ -45,6 +50,11 @@ class Puller:
             raise ZeroDivisionError
         if self.told.get("crashes"):
             os._exit(7)
+        while self.fits == self.told.get("held_at") and Path("hold").exists():
+            time.sleep(0.02)
+        for site, state in self.told.get("awaits", {}).items():
+            while state_of(site) != state:
+                time.sleep(0.02)
         print("fitting")
         time.sleep(self.told.get("sleep", 0))
         step = self.told.get("pull", 1) * (self.told.get("value", 1) - weights["w"])
@@ -119,7 +129,8 @@ def test_one_update_each_gives_the_weighted_mean_on_either_broker(kind, monkeypa
     assert "fitting" in done.stderr
 
 
-def test_versions_in_a_row_equal_plain_fedavg_on_a_given_broker(broker):  # noqa: F811
+def test_versions_in_a_row_equal_plain_fedavg_on_a_given_broker(broker, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # The processes' lines must stay whole.
     pulls = {"a": 0.3, "b": 0.9, "c": 0.6}
     sites = {name: told | {"pull": pulls[name]} for name, told in THREE.items()}
     done = fedq(*command(sites, updates=5), "--broker", broker.url, "--json-logs")
@@ -146,7 +157,8 @@ def test_slow_sites_land_fewer_updates_and_keep_their_weight():
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_is_left_running_and_it_resumes(how):
-    arguments = command({name: {"sleep": 0.1} for name in "abc"}, updates=12)
+    arguments = command({name: {"held_at": 4} for name in "abc"}, updates=12)
+    Path("hold").touch()
     with subprocess.Popen([FEDQ, *arguments], stderr=subprocess.PIPE, text=True) as process:
         until(landed)
         family = psutil.Process(process.pid).children(recursive=True)
@@ -158,6 +170,7 @@ def test_nothing_is_left_running_and_it_resumes(how):
     until(lambda: all(map(is_gone, family)))
     before = landed()
     assert len(before) < 12
+    Path("hold").unlink()
     fedq(*arguments)
     assert (landed()[: len(before)], len(landed())) == (before, 12)
 
@@ -193,9 +206,18 @@ def test_a_site_that_cannot_join_ends_the_run_and_a_corrected_one_takes_its_plac
     assert model() == pytest.approx(0.435, abs=1e-6)
 
 
+def test_a_fault_that_all_sites_share_is_told_only_at_the_end():
+    arguments = command(THREE)
+    for name in THREE:
+        Path(f"{name}.json").write_text("not JSON")
+    said = fedq(*arguments, ok=False).stderr
+    assert "warning" not in said and "aggregator" not in said
+    assert "Building the trainer raised" not in said.partition("error: Site")[0]
+
+
 def test_the_others_finish_without_sites_that_fail_in_training():
-    steady = {name: {"sleep": 0.02} for name in "abc"}
-    done = fedq(*command(steady | {"d": {"raises_at": 2}, "e": {"crashes": True}}, updates=4))
+    steady = {name: {"awaits": {"d": "failed", "e": "left"}} for name in "abc"}
+    done = fedq(*command(steady | {"d": {"raises_at": 1}, "e": {"crashes": True}}, updates=4))
     assert "Site d failed before the end." in done.stdout
     assert "ZeroDivisionError" in done.stdout
     assert "Site e left before the end. Its process died 4 times" in done.stdout

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 import structlog
+from structlog.typing import EventDict
 
 import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in every child.
 from fedq.errors import FedqError
@@ -71,5 +72,15 @@ def _become(name: str) -> None:
         os.environ.setdefault("POLARS_MAX_THREADS", os.environ["OMP_NUM_THREADS"])
     configure_logs()
     if not os.environ.get("FEDQ_LOG"):
-        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
+        structlog.configure(
+            processors=[_drop_failures, *structlog.get_config()["processors"]],
+            wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
+        )
     structlog.contextvars.bind_contextvars(party=name)
+
+
+def _drop_failures(_logger: object, _level: str, line: EventDict) -> EventDict:
+    """The run itself reports them, once."""
+    if line["event"] in ("left the job", "site failed"):
+        raise structlog.DropEvent
+    return line

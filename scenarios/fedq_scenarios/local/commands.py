@@ -10,13 +10,16 @@ import typer
 
 app = typer.Typer()
 
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The model and its settings.")]
+Sites = Annotated[
+    list[str], typer.Option(metavar="NAME=PATH", help="A site and its data: once for each.")
+]
+
 
 @app.command()
 def run(
-    job: Annotated[Path, typer.Argument(metavar="JOB.toml")],
-    site: Annotated[
-        list[str], typer.Option(metavar="NAME=PATH", help="A site and its data: once for each.")
-    ],
+    job: JobFile,
+    site: Sites,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the results and the state.")],
     broker: Annotated[
         str | None, typer.Option(metavar="URL", help="Use this broker, and start none.")
@@ -38,8 +41,9 @@ def run(
 
     Example: fedq run job.toml --site a=a.csv --site b=b.csv --site c=c.csv --out results
     """
-    from fedq_scenarios.local import api
+    from fedq_scenarios.local import api, nursery
 
+    nursery.write_whole_lines()
     if json_logs:
         from fedq.logs import configure_logs
 

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from fedq_scenarios.local.commands import JobFile, Sites, parse_sites
+
 app = typer.Typer()
 
 HOLDOUT = 1 / 3
@@ -12,10 +14,8 @@ HOLDOUT = 1 / 3
 
 @app.command()
 def compare(
-    job_file: Annotated[Path, typer.Argument(metavar="JOB.toml")],
-    site: Annotated[
-        list[str], typer.Option(metavar="NAME=PATH", help="A site and its data: once for each.")
-    ],
+    job_file: JobFile,
+    site: Sites,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the run and comparison.json.")],
 ) -> None:
     """Run a job here, and set its model beside local, personalised and pooled ones.
@@ -32,10 +32,10 @@ def compare(
     from fedq.tasks.model import load
     from fedq.tasks.records import table_task
     from fedq.tasks.schema import FORMAT
-    from fedq_scenarios.local import api, commands
+    from fedq_scenarios.local import api
 
-    job, sites = read_job(job_file), commands.parse_sites(site)
-    table_task(job)
+    job, sites = read_job(job_file), parse_sites(site)
+    table_task(job)  # Refuses any other kind of job before it runs.
     holdout = job.evaluation.holdout or HOLDOUT
     job = replace(job, evaluation=replace(job.evaluation, holdout=holdout))
     failed = api.run(job, sites, out).get("failures", {})

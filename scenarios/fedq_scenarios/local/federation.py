@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import structlog
 
 from fedq.errors import FedqError
 from fedq.provisioning.federation import AGGREGATOR, Federation
@@ -27,6 +28,8 @@ from fedq_scenarios.local.orders import (
 )
 from fedq_scenarios.local.preload import modules_for, start_nursery
 from fedq_scenarios.local.workspace import Plan, Workspace
+
+log = structlog.get_logger()
 
 BROKER = "broker"
 MOST_RESTARTS = 3
@@ -193,7 +196,9 @@ class LocalFederation:
             del self.pids[name]
             path = failure_path(self.workspace.folder(name))
             if path.exists():
-                self.failures[name] = msgspec.json.decode(path.read_bytes(), type=Failure)
+                self.failures[name] = failure = msgspec.json.decode(path.read_bytes(), type=Failure)
+                if failure.in_training:
+                    log.warning("site failed", site=name, cause=failure.cause)
             elif exits[name] == CANNOT_WRITE:
                 raise FedqError(
                     f"{name} cannot write to {path.parent}.",
@@ -205,12 +210,10 @@ class LocalFederation:
             self._ended |= name == AGGREGATOR
 
     def _revive(self, name: str, code: int) -> None:
-        import structlog
-
         how = f"signal {-code}" if code < 0 else f"exit code {code}"
         self._crashes[name] += 1
         if self._crashes[name] <= MOST_RESTARTS:
-            structlog.get_logger().warning("process died; restarting it", party=name, how=how)
+            log.warning("process died; restarting it", party=name, how=how)
             self.start(name)
             return
         may_leave = name in self.plan.sites and name not in self._leaving
@@ -234,13 +237,19 @@ class LocalFederation:
 
 
 def describe_failures(failures: Mapping[str, Failure]) -> list[str]:
-    """Sites that failed alike share a paragraph. Sites come first, as they know the cause."""
-    alike: dict[tuple[str, str], list[str]] = {}
-    for name in sorted(failures.keys() - {AGGREGATOR, BROKER}):
-        alike.setdefault((failures[name].cause, failures[name].remedy), []).append(name)
-    said = [
-        f"Site{'s' * (len(names) > 1)} {', '.join(names)}: {FedqError(*error)}"
-        for error, names in alike.items()
-    ]
-    others = ((name, failures[name]) for name in (BROKER, AGGREGATOR) if name in failures)
-    return said + [f"The {name}: {FedqError(f.cause, f.remedy)}" for name, f in others]
+    """Each cause and remedy once. Sites come first, as they know the cause."""
+    sites = sorted(failures.keys() - {AGGREGATOR, BROKER})
+    by_remedy: dict[str, dict[str, list[str]]] = {}
+    for name in sites:
+        failure = failures[name]
+        by_remedy.setdefault(failure.remedy, {}).setdefault(failure.cause, []).append(name)
+    said = []
+    for remedy, causes in by_remedy.items():
+        said += [f"Site{'s' * (len(n) > 1)} {', '.join(n)}: {cause}" for cause, n in causes.items()]
+        said += [remedy] if remedy else []
+    # If a site could not join, the aggregator has only missed it.
+    missed = any(not failures[name].in_training for name in sites)
+    for name in (BROKER,) if missed else (BROKER, AGGREGATOR):
+        if other := failures.get(name):
+            said.append(f"The {name}: {FedqError(other.cause, other.remedy)}")
+    return said

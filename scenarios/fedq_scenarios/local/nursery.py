@@ -7,6 +7,7 @@ This module imports little, so that the nursery's imports overlap its caller's.
 
 import contextlib
 import gc
+import io
 import json
 import os
 import select
@@ -165,9 +166,16 @@ class _Parent:
         os._exit(1)
 
 
+def write_whole_lines() -> None:
+    """All parties share stderr, and under PYTHONUNBUFFERED their lines would run together."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
 if __name__ == "__main__":
     gc.disable()  # It makes little garbage, and collecting would slow its imports.
     entry = import_module(sys.argv[2])
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    write_whole_lines()
     _Parent(socket.socket(fileno=int(sys.argv[1])), entry.main).serve()
     os._exit(0)
