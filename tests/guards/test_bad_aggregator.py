@@ -97,3 +97,11 @@ def test_a_burst_of_jobs_does_not_each_open_the_data(tmp_path):
         liar.begin(job_of(), bytes([nonce]), seconds=0)
     liar.run(5)
     assert len(list((tmp_path / "a").iterdir())) < 10
+
+
+def test_abandoned_jobs_do_not_pile_up_at_a_site(tmp_path):
+    liar = Liar(tmp_path, job_of(), "a", begin=False)
+    for nonce in range(8):
+        liar.begin(job_of(), bytes([nonce]))
+        liar.train("a")
+    assert len({key.split("/")[1] for key in liar["a"].host.keys("job/")}) == 5

@@ -17,6 +17,10 @@ from fedq_sites.core.setup import Grant, JoinError, SiteSetup
 T = TypeVar("T")
 
 
+def job_prefix(job: bytes) -> str:
+    return f"job/{job.hex()}/"
+
+
 @dataclass
 class Seat:
     host: Host
@@ -37,7 +41,7 @@ class Seat:
 
     @cached_property
     def prefix(self) -> str:
-        return f"job/{self.id.hex()}/"
+        return job_prefix(self.id)
 
     @cached_property
     def rosters(self) -> tuple[bytes, ...]:

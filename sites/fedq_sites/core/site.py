@@ -13,11 +13,12 @@ from fedq.protocol.messages import Brief, Signed, Status, Terms, decode
 from fedq.protocol.node import Ending, Host, Node
 from fedq_sites.core.budget import Budget
 from fedq_sites.core.membership import Membership
-from fedq_sites.core.seat import Seat
+from fedq_sites.core.seat import Seat, job_prefix
 from fedq_sites.core.setup import SiteSetup
 
 # Retries are paced by this, so a job cannot make a site flood its link.
 _LEAST_SILENCE_S = 1.0
+_KEPT_JOBS = 4
 
 
 class Site(Node):
@@ -98,6 +99,7 @@ class Site(Node):
     def _open(self, job_id: bytes, job: Job) -> Membership:
         if self.membership:
             self.membership.seat.closed = True
+        self._prune_jobs(job_id)
         self.link.forget_all()
         self.link.silence_s = max(job.timing.silence_s, _LEAST_SILENCE_S)
         self.link.restate()
@@ -105,6 +107,13 @@ class Site(Node):
             Seat(self.host, self.setup, self.link, self.budget, job, job_id)
         )
         return self.membership
+
+    def _prune_jobs(self, newest: bytes) -> None:
+        """A job that was stopped, or that ended while we were away, leaves its updates behind."""
+        earlier = [job for job in self.host.get("jobs", list[bytes]) or () if job != newest]
+        for job in earlier[:-_KEPT_JOBS]:
+            self.host.delete_under(job_prefix(job))
+        self.host.put("jobs", [*earlier[-_KEPT_JOBS:], newest], before_packets=False)
 
     def view(self) -> dict[str, Any]:
         view: dict[str, Any] = {

@@ -1,0 +1,64 @@
+"""Full-size runs. `pytest -m slow -s tests/scenarios/test_scale.py` shows the figures."""
+
+import time
+
+import psutil
+import pytest
+
+from fedq.job import parse_job
+from fedq_scenarios.bench import idle
+from fedq_scenarios.local.federation import LocalFederation
+from fedq_scenarios.local.workspace import Plan
+from support.simulated import custom_job, simulate, summary_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_memory_disk_and_files_stay_flat_over_ten_thousand_groups(tmp_path):
+    paths = {name: tmp_path / name for name in "abc"}
+    for seed, path in enumerate(paths.values()):
+        path.write_text(f"{seed} 50000")
+    plan = Plan(parse_job(custom_job(10_500)), paths, f"{idle.__file__}:Idle", None)
+    out, marks = tmp_path / "out", {}
+
+    def sample(status):
+        mark = 10_000 if status["version"] >= 10_000 else 2_000 if status["version"] >= 2_000 else 0
+        if mark and mark not in marks:
+            processes = [psutil.Process(federation.pids[name]) for name in ("aggregator", "a")]
+            marks[mark] = {
+                "memory": [process.memory_info().rss for process in processes],
+                "files": [process.num_fds() for process in processes],
+                "arrays": len(list(out.glob("**/*.bin"))),
+                "databases": sum(path.stat().st_size for path in out.glob("**/state.db")),
+                "lines": sum(path.stat().st_size for path in out.glob("**/*.jsonl")),
+            }
+
+    with LocalFederation(plan, out) as federation:
+        federation.start()
+        federation.wait(sample)
+    early, late = marks[2_000], marks[10_000]
+    print(marks)
+    assert all(b < a + 6e6 for a, b in zip(early["memory"], late["memory"], strict=True))
+    assert all(b <= a + 2 for a, b in zip(early["files"], late["files"], strict=True))
+    assert late["arrays"] <= early["arrays"] + 15  # Ten kept versions, and what is in flight.
+    assert late["databases"] - early["databases"] < 1.3 * (late["lines"] - early["lines"])
+
+
+@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("count", [10, 100, 1000])
+def test_many_simulated_sites_train(tmp_path, count, private):
+    updates = max(10, 2000 // count)
+    job = (
+        {"task": {"kind": "custom"}, "training": {"updates": updates}}
+        if private
+        else custom_job(updates)
+    )
+    sites = [{"name": "site", "count": count, "link": {"up_s": 1800, "down_s": 600}}]
+    began_s = time.process_time()
+    summary = summary_of(simulate(tmp_path, job=job, sites=sites, duration_s=10**6))
+    landed = sum(summary["updates"].values())
+    print(
+        f"{count} sites, DP {private}: {1000 * (time.process_time() - began_s) / landed:.1f} ms an update"
+    )
+    assert summary["state"] == "done"
+    assert landed > 0.9 * updates * count
