@@ -57,7 +57,6 @@ class Link:
         self.window_bytes = MAX_WINDOW_BYTES
         self.online = False
         self.peer_session = b""
-        self.heard_s = -math.inf
         self.sent_bytes = self.received_bytes = 0
         self.sinks: dict[str, Sink] = {}
         self._host = host
@@ -138,7 +137,7 @@ class Link:
             return
         if not self._is_fresh(header):
             return
-        self.online, self.heard_s = True, self._host.now
+        self.online = True
         self.received_bytes += len(packet)
         self._seen, self._peer_connection = header.counter, header.connection
         self._asked_s, self._retries = math.inf, 0

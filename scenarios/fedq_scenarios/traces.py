@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _STATES = {"1": True, "yes": True, "true": True, "up": True, "online": True}
 _STATES |= {"0": False, "no": False, "false": False, "down": False, "offline": False}
+_SERIAL_DAYS = 36_000, 60_000  # From 1998 to 2064.
 
 
 def read_trace(path: Path) -> list[tuple[float, float]]:
@@ -62,8 +63,14 @@ def _seconds(table: "Table", *names: str) -> list[list[float]]:
         for name, column in zip(names, columns, strict=True):
             for row in (row for row, value in enumerate(column) if not 0 <= value <= 1e11):
                 raise FedqError(f"{_place(table, row, name)}: the time is missing or out of range.")
+        earliest, latest = min(map(min, columns)), max(map(max, columns))
+        if _SERIAL_DAYS[0] < earliest and latest < _SERIAL_DAYS[1] and not names[0].endswith("_s"):
+            raise FedqError(
+                f"{table.path}: `{names[0]}` could be seconds, or a spreadsheet's count of days.",
+                f"Save the cells as dates; or, if they are seconds, name the column {names[0]}_s.",
+            )
         # Nobody records thirty years: these are Unix times.
-        origin = earliest if (earliest := min(map(min, columns))) > 1e9 else 0
+        origin = earliest if earliest > 1e9 else 0
     else:
         columns = [[_date(table, row, n, c) for row, c in enumerate(table.text(n))] for n in names]
         origin = min(map(min, columns))

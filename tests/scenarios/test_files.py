@@ -88,6 +88,7 @@ def test_a_trace_reads_alike_however_it_was_saved(tmp_path, text):
         ("time,online\n03/04/2026 10:00,1\n", "row 2, column `time`.*\n.*ambiguous"),
         ("time,online\n0,1\n5,maybe\n", "row 3, column `online`"),
         ("start,end\n0,5\n9,7\n", "row 3.*ends before it starts"),
+        ("start,end\n46085.91,46086.08\n", "a spreadsheet's count of days"),
         ("from,to\n0,5\n", "not a link's trace"),
     ],
 )

@@ -57,8 +57,7 @@ def test_many_simulated_sites_train(tmp_path, count, private):
     began_s = time.process_time()
     summary = summary_of(simulate(tmp_path, job=job, sites=sites, duration_s=10**6))
     landed = sum(summary["updates"].values())
-    print(
-        f"{count} sites, DP {private}: {1000 * (time.process_time() - began_s) / landed:.1f} ms an update"
-    )
+    each_ms = 1000 * (time.process_time() - began_s) / landed
+    print(f"{count} sites, DP {private}: {each_ms:.1f} ms an update")
     assert summary["state"] == "done"
     assert landed > 0.9 * updates * count
