@@ -123,7 +123,11 @@ def lines(found: Report) -> list[str]:
         if found["running"] and found["version"]:
             progress += f", the last {duration(found['since_landing_s'])} ago"
         said.append(progress)
-    said += [*found["why"], "", *_site_table(found["sites"])]
+    said += [
+        *found["why"],
+        "",
+        *_site_table(found["sites"], found["running"] and found["connected"]),
+    ]
     for group in found["groups"]:
         said.append(
             f"{'Stalled' if group['stalled'] else 'Open'} group of {listed(group['sites'])}: "
@@ -132,7 +136,9 @@ def lines(found: Report) -> list[str]:
     return said + dropped_line(found)
 
 
-def _site_table(sites: dict[str, Report]) -> list[str]:
+def _site_table(sites: dict[str, Report], connected: bool) -> list[str]:
+    """Unless the aggregator is `connected`, it cannot tell who is online."""
+
     def number(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
@@ -140,7 +146,7 @@ def _site_table(sites: dict[str, Report]) -> list[str]:
     rows += [
         (
             name,
-            "online" if site["online"] else "offline",
+            "online" if site["online"] else "offline" if connected else "-",
             site["activity"] if site["state"] == "joined" else site["state"].replace("_", " "),
             number(site["samples"], "d"),
             number(site["landed"], "d"),

@@ -12,8 +12,8 @@ from fedq.errors import FedqError, Rejected
 from fedq.gwas.census import Catalogue
 from fedq.gwas.genotypes_quality import X_CHROMOSOME
 from fedq.gwas.regression_model import Panel
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.regression_steps import ANCESTRY, Step
+from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import POSITION_BITS, Floats, Rows
 
 ROUNDS = 5

@@ -1,6 +1,7 @@
 """The aggregator's side of a GWAS: gathering the sites' lists, and asking for sums over them."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 
 from fedq.contract import Outcome, Question, Statements, StudyContext, Sum, Unanswered
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
-from fedq.gwas.filters import SharedSettings
 from fedq.gwas.labels import Spellings, find_clashes, gather_labels
 from fedq.gwas.lists import (
     Census,
@@ -24,8 +24,9 @@ from fedq.gwas.lists import (
     unpack_bits,
 )
 from fedq.gwas.releases import CHANGES, RELEASE_AGAIN
+from fedq.gwas.settings import SharedSettings
 from fedq.gwas.tally import Tally
-from fedq.gwas.variants import Keys, Mask
+from fedq.gwas.variants import Keys, Mask, in_words
 from fedq.job import MAX_SUM_SITES
 
 T = TypeVar("T")
@@ -43,6 +44,14 @@ class MissingSitesError(FedqError):
             "Each site's own log has the details. Bring them back, and run the job again.",
         )
         self.outcome = outcome
+
+
+@contextmanager
+def reading_lists(site: str = "A site") -> Iterator[None]:
+    try:
+        yield
+    except Rejected:
+        raise FedqError(f"{site}'s list of variants is damaged.") from None
 
 
 @dataclass
@@ -102,10 +111,8 @@ def conduct(
     missing: dict[str, str] = {}
     listings = yield from _gather(context, settings.match == "rsid", missing)
     while True:
-        try:
+        with reading_lists():
             catalogue = _catalogue(listings, settings, context.job.groups.min_size)
-        except Rejected:
-            raise FedqError("A site's list of variants is damaged.") from None
         catalogue.missing, catalogue.listings = missing, listings
         try:
             return (yield from analyse(catalogue))
@@ -138,10 +145,8 @@ def _gather(
                 raise FedqError(f"A GWAS takes at most {MAX_SUM_SITES} sites, not {len(sites)}.")
             context.job.require_sites(len(sites))
             for site in sites:
-                try:
+                with reading_lists(site):
                     listings[site] = decode(outcome.by_site[site], Listing)
-                except Rejected:
-                    raise FedqError(f"{site}'s list of variants cannot be read.") from None
             if len({listing.by_name for listing in listings.values()}) == 1:
                 return listings
             if by_name:
@@ -187,7 +192,12 @@ def _catalogue(
     if np.count_nonzero(changed) > np.count_nonzero(summed):
         raise _would_subtract(dict.fromkeys(bound, "other sites, or another `match`"))
     if not summed.any():
-        raise _nothing_to_sum(withheld, min_size)
+        raise FedqError(
+            f"No variant is held by {min_size} sites, so there is nothing to report "
+            f"({in_words(withheld)}).",
+            "Run `fedq gwas check` on each site's data. "
+            "All need the same genome build and alleles.",
+        )
     census = Census(by_name, palindromes, census.keys, members, pack_bits(summed))
     if not summed.all():
         tally, labels = Tally.of(census, keys, summed), labels.filter(summed)
@@ -202,14 +212,6 @@ def _would_subtract(changes: Mapping[str, str]) -> FedqError:
         f"at {', '.join(sorted(changes))}. The difference between the two results could reveal "
         "one site's statistics, or one person's genotypes.",
         RELEASE_AGAIN,
-    )
-
-
-def _nothing_to_sum(withheld: Mapping[str, int], min_size: int) -> FedqError:
-    counts = ", ".join(f"{count:,} {why}" for why, count in withheld.items() if count)
-    return FedqError(
-        f"No variant is held by {min_size} sites, so there is nothing to report ({counts}).",
-        "Run `fedq gwas check` on each site's data. All need the same genome build and alleles.",
     )
 
 

@@ -22,7 +22,7 @@ def check(
         Path | None, typer.Option(help="Apply this job's settings. Genotypes need it.")
     ] = None,
     dropped: Annotated[
-        Path | None, typer.Option(help="List the dropped rows of summary statistics in this file.")
+        Path | None, typer.Option(help="List the dropped variants in this file.")
     ] = None,
 ) -> None:
     """Show how a site's data will be read. Nothing leaves this machine.
@@ -34,8 +34,9 @@ def check(
 
     if job is None and path.is_dir():
         raise FedqError(f"{path} is a folder.", "To check genotypes, name their job with --job.")
-    if dropped is not None and dropped.exists() and dropped.samefile(path):
-        raise FedqError(f"--dropped would overwrite {path}.", "Name another file.")
+    inputs = path.iterdir() if path.is_dir() else [path]
+    if dropped and dropped.exists() and any(map(dropped.samefile, inputs)):
+        raise FedqError(f"--dropped would overwrite {dropped}.", "Name another file.")
     settings = Job(MetaTask()) if job is None else read_job(job)
     if isinstance(settings.task, MetaTask):
         from fedq.gwas.check import describe
@@ -44,6 +45,6 @@ def check(
     elif isinstance(settings.task, GwasTask):
         from fedq.gwas import regression_check
 
-        print(regression_check.describe(path, settings))
+        print(regression_check.describe(path, settings.task, dropped))
     else:
         raise FedqError(f"{job} is a `{settings.kind}` job.", "Name a `gwas-meta` or `gwas` job.")

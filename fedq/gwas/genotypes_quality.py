@@ -1,7 +1,6 @@
 """One pass that counts each variant's calls among a site's people, and the filters on them."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from statistics import NormalDist
@@ -12,23 +11,23 @@ from numpy.typing import NDArray
 
 from fedq.gwas.genotypes import Genotypes
 from fedq.gwas.genotypes_progress import Progress
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.results import as_text
 from fedq.gwas.samples import Cohort
-from fedq.gwas.variants import ALLELE_BITS, POSITION_BITS, Fault, Floats, Mask, Variants, identify
+from fedq.gwas.settings import GwasTask
+from fedq.gwas.variants import (
+    ALLELE_BITS,
+    POSITION_BITS,
+    Fault,
+    Floats,
+    Mask,
+    Variants,
+    count_faults,
+    identify,
+    reasons,
+)
 
 X_CHROMOSOME = 23
 _BATCH_VARIANTS = 1 << 16
-
-
-class Flaw(IntEnum):
-    """Faults that only genotypes have, numbered clear of the others."""
-
-    MANY_MISSING = 100
-    HARDY_WEINBERG = 101
-
-
-_REASONS = {each.value: each.name.lower() for each in (*Fault, *Flaw)}
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Usable:
     variants: Variants
     # An entry for each row of the genotype file: whether a man has one copy of it.
     haploid: Mask
-    filtered: dict[str, int]
+    dropped: dict[str, int]
 
 
 def measure(genotypes: Genotypes, cohort: Cohort, task: GwasTask) -> Quality:
@@ -67,14 +66,14 @@ def measure(genotypes: Genotypes, cohort: Cohort, task: GwasTask) -> Quality:
         quality.called[rows] = called = calls.sum(axis=1)
         quality.means[rows] = means = copies / called.clip(1)
         tests = {
-            Flaw.MANY_MISSING: cohort.size - called > task.max_missing * cohort.size + 1e-9,
+            Fault.MANY_MISSING: cohort.size - called > task.max_missing * cohort.size + 1e-9,
             # Where all but one are heterozygous, that one stands out as a lone carrier does.
             Fault.FEW_CARRIERS: called - calls.max(axis=1) < task.min_carriers,
             Fault.LOW_MAF: np.minimum(means, 2 - means) / 2 < task.min_maf - 1e-12,
             Fault.LOW_INFO: info < task.min_info - 1e-9,
         }
         if controls:
-            tests[Flaw.HARDY_WEINBERG] = _unbalanced(np.concatenate(controls), task.min_hwe_p)
+            tests[Fault.HARDY_WEINBERG] = _unbalanced(np.concatenate(controls), task.min_hwe_p)
         quality.faults[rows] = np.select(list(tests.values()), list(map(int, tests)))
     return quality
 
@@ -88,27 +87,25 @@ def variant_table(genotypes: Genotypes) -> pl.DataFrame:
 def usable(table: pl.DataFrame, quality: Quality, by_name: bool, report: Path | None) -> Usable:
     """Lists the other rows in `report`."""
     by_name |= table["position"].null_count() == table.height
-    out_of_balance = quality.faults == Flaw.HARDY_WEINBERG
+    out_of_balance = quality.faults == Fault.HARDY_WEINBERG
     variants, faults = identify(table, by_name, quality.faults * ~out_of_balance)
     places = variants.places if by_name else variants.keys >> ALLELE_BITS
     chromosome = (places >> POSITION_BITS).astype(np.uint8)
     # Only autosomes are expected to be in equilibrium.
     if (failed := out_of_balance[variants.rows] & (chromosome < X_CHROMOSOME)).any():
-        faults[variants.rows[failed]] = Flaw.HARDY_WEINBERG
+        faults[variants.rows[failed]] = Fault.HARDY_WEINBERG
         variants, chromosome = variants.select(~failed), chromosome[~failed]
     haploid = np.zeros(table.height, bool)
     if (on_x := variants.rows[chromosome == X_CHROMOSOME]).size:
         spelt = table["chromosome"].gather(on_x).cast(pl.String)
         haploid[on_x] = ~spelt.str.contains("(?i)XY|PAR|25").to_numpy()
     rows = np.flatnonzero(faults)
-    reasons = pl.Series(faults[rows]).replace_strict(_REASONS, return_dtype=pl.Categorical)
     if report is not None:
         listed = table[rows].select("chromosome", "position", "name")
         listed = listed.with_columns(as_text(listed[:, at].cast(pl.String)) for at in (0, 2))
-        listed.with_columns(reason=reasons).write_csv(report, separator="\t", null_value="NA")
-    counts = np.bincount(faults[rows])
-    filtered = {_REASONS[at]: int(counts[at]) for at in np.flatnonzero(counts).tolist()}
-    return Usable(variants, haploid, filtered)
+        listed = listed.with_columns(reason=reasons(faults[rows]))
+        listed.write_csv(report, separator="\t", null_value="NA")
+    return Usable(variants, haploid, count_faults(faults))
 
 
 def _unbalanced(calls: NDArray[np.int64], least_p: float) -> Mask:

@@ -12,15 +12,14 @@ from numpy.typing import NDArray
 from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census import BY_NAME, VARIANTS
-from fedq.gwas.filters import SharedSettings
 from fedq.gwas.holders import VOTES_BITS, Holder, Share
 from fedq.gwas.lists import Census, array, decode
 from fedq.gwas.meta_sums import FIXED, MAX_SAMPLES, RANDOM, SIZED, Allowed, Layout, Request, Span
 from fedq.gwas.releases import CORRECTION, DATA, binding_note, encode_note, hash_files, pin
 from fedq.gwas.screening import Statistics, screen, write_dropped
-from fedq.gwas.settings import MetaTask
+from fedq.gwas.settings import MetaTask, SharedSettings
 from fedq.gwas.sumstats import read_sumstats
-from fedq.gwas.variants import Floats, Keys, Rows
+from fedq.gwas.variants import Floats, Keys, Rows, in_words
 
 # Small enough that a block's working arrays stay in the processor's cache.
 BLOCK_VARIANTS = 1 << 14
@@ -107,16 +106,17 @@ class MetaSite:
         return self._offer
 
     def _prepare(self, by_name: bool) -> _Offer:
-        (table, sources), report = self._load(), self._context.folder / "dropped.tsv"
+        # A site with genotypes has listed its dropped variants already, and these are failed tests.
+        name = "dropped.tsv" if isinstance(self._settings, MetaTask) else "dropped-tests.tsv"
+        (table, sources), report = self._load(), self._context.folder / name
         screened = screen(table, self._settings, by_name)
         write_dropped(report, table, screened.faults)
         del table
         variants, statistics = screened.variants, screened.statistics
         log.debug("variants read", usable=len(variants), **screened.dropped)
         if not len(variants):
-            counts = ", ".join(f"{count:,} {why}" for why, count in screened.dropped.items())
             raise FedqError(
-                f"{self._context.data} has no usable variant ({counts}).",
+                f"{self._context.data} has no usable variant ({in_words(screened.dropped)}).",
                 f"{report} lists the rows. `fedq gwas check` shows how the data is read.",
             )
         marks = {SIZED: ~np.isnan(statistics.n)[variants.rows]}

@@ -12,9 +12,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fedq.contract import Findings, Study, StudyContext
-from fedq.errors import BrokenInvariantError, FedqError, Rejected
-from fedq.gwas.census import Asking, Catalogue, MissingSitesError, conduct
-from fedq.gwas.filters import SharedSettings
+from fedq.errors import BrokenInvariantError
+from fedq.gwas.census import Asking, Catalogue, MissingSitesError, conduct, reading_lists
 from fedq.gwas.holders import VOTES_BITS
 from fedq.gwas.lists import decode
 from fedq.gwas.meta_sums import (
@@ -35,7 +34,7 @@ from fedq.gwas.results import (
     p_values,
     write_results,
 )
-from fedq.gwas.settings import MetaTask
+from fedq.gwas.settings import MetaTask, SharedSettings
 from fedq.gwas.variants import Floats, Rows, blocks
 
 
@@ -70,10 +69,8 @@ class _Sums:
 class _Analysis:
     def __init__(self, settings: SharedSettings, catalogue: Catalogue, allowed: Allowed) -> None:
         self._settings, self._catalogue, self._allowed = settings, catalogue, allowed
-        try:
+        with reading_lists():
             remarks = {site: decode(body, Remarks) for site, body in catalogue.remarks.items()}
-        except Rejected:
-            raise FedqError("A site's list of variants is damaged.") from None
         least, *most = zip(
             *(msgspec.structs.astuple(r.span) for r in remarks.values()), strict=True
         )

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from fedq.errors import FedqError
 from fedq.gwas import regression_steps as steps
 from fedq.gwas.regression_algebra import solve, whitening
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.regression_steps import Matrix, Step
+from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import Floats, Mask, Rows
 
 T = TypeVar("T")

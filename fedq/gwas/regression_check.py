@@ -4,23 +4,21 @@ from pathlib import Path
 
 import numpy as np
 
-from fedq.errors import BrokenInvariantError, FedqError
+from fedq.errors import FedqError
 from fedq.gwas.genotypes import open_genotypes
 from fedq.gwas.genotypes_quality import Quality, measure, usable, variant_table
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.samples import Cohort, read_cohort
-from fedq.job import Job
+from fedq.gwas.settings import GwasTask
 
 SHOWN_VARIANTS = 5
 
 
-def describe(path: Path, job: Job) -> str:
-    if not isinstance(task := job.task, GwasTask):
-        raise BrokenInvariantError("not a gwas job")
+def describe(path: Path, task: GwasTask, dropped: Path | None = None) -> str:
+    """Also lists the variants that would be dropped, in the file `dropped`."""
     genotypes = open_genotypes(path)
     cohort, table = read_cohort(genotypes, task), variant_table(genotypes)
     quality = measure(genotypes, cohort, task)
-    found = usable(table, quality, task.match == "rsid", None)
+    found = usable(table, quality, task.match == "rsid", dropped)
     lines = [
         f"Genotypes: {genotypes.path.name}, {genotypes.people.height:,} people",
         f"People analysed: {cohort.size:,}",
@@ -28,7 +26,7 @@ def describe(path: Path, job: Job) -> str:
         _trait(cohort, task),
         *_terms(cohort, task),
         f"Usable variants: {len(found.variants):,} of {genotypes.count:,}",
-        *(f"  filtered as {why}: {count:,}" for why, count in found.filtered.items()),
+        *(f"  dropped as {why}: {count:,}" for why, count in found.dropped.items()),
     ]
     if not len(found.variants):
         raise FedqError(f"{genotypes.path} has no usable variant.", "\n".join(lines))

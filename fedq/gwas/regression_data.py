@@ -18,10 +18,10 @@ from fedq.gwas.genotypes_quality import Quality, Usable, measure, usable, varian
 from fedq.gwas.regression_algebra import stack
 from fedq.gwas.regression_analysis import Estimates, analyse
 from fedq.gwas.regression_model import Model, Panel
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.releases import hash_files
 from fedq.gwas.samples import Cohort
-from fedq.gwas.variants import Floats, Mask, Rows
+from fedq.gwas.settings import GwasTask
+from fedq.gwas.variants import Floats, Mask, Rows, in_words
 
 FORMAT = 1
 Arrays = dict[str, NDArray[Any]]
@@ -42,12 +42,11 @@ class SiteData:
         return Quality(**self.cached("quality", b"", count))
 
     def usable(self, by_name: bool) -> Usable:
-        report, by_name = self._folder / "filtered.tsv", by_name or self._task.match == "rsid"
+        report, by_name = self._folder / "dropped.tsv", by_name or self._task.match == "rsid"
         found = usable(variant_table(self.genotypes), self.quality, by_name, report)
         if not len(found.variants):
-            counts = ", ".join(f"{count:,} {why}" for why, count in found.filtered.items())
             raise FedqError(
-                f"{self.genotypes.path} has no usable variant ({counts}).",
+                f"{self.genotypes.path} has no usable variant ({in_words(found.dropped)}).",
                 "`fedq gwas check` shows how the data is read.",
             )
         return found

@@ -22,11 +22,11 @@ from fedq.gwas.lists import Census, decode
 from fedq.gwas.meta_site import MetaSite
 from fedq.gwas.regression_data import FORMAT, SiteData
 from fedq.gwas.regression_model import Panel
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.regression_steps import META, Components, Remarks, Request, Wrapped
 from fedq.gwas.releases import DATA, SITE_COVARIATES, pin
 from fedq.gwas.samples import read_cohort
 from fedq.gwas.samples_history import History
+from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import Floats, Mask
 from fedq.tables import name_key
 
@@ -63,7 +63,7 @@ class GwasSite:
         self._offered: _Offer | None = None
         self._joined: _Joined | None = None
         self._meta: tuple[Components | None, MetaSite] | None = None
-        self._filtered: dict[str, int] = {}
+        self._dropped: dict[str, int] = {}
         self._answered()
 
     def answer(self, name: str, payload: bytes) -> Contribution | Statement:
@@ -104,14 +104,12 @@ class GwasSite:
     def _remarks(self) -> Remarks:
         cohort = self._cohort
         shareable = cohort.shareable if self._task.method == "pooled" else ()
-        return Remarks(
-            cohort.size, shareable, cohort.site_covariates, cohort.coding, self._filtered
-        )
+        return Remarks(cohort.size, shareable, cohort.site_covariates, cohort.coding, self._dropped)
 
     def _usable(self, by_name: bool) -> Usable:
         usable = self._data.usable(by_name)
-        self._filtered = usable.filtered
-        log.debug("variants read", usable=len(usable.variants), **usable.filtered)
+        self._dropped = usable.dropped
+        log.debug("variants read", usable=len(usable.variants), **usable.dropped)
         return usable
 
     def _offer(self, by_name: bool) -> _Offer:

@@ -113,7 +113,7 @@ class Remarks(Message, frozen=True):
     shareable: tuple[str, ...]
     site_covariates: tuple[str, ...]
     coding: tuple[str, str] | None
-    filtered: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
 
 
 class Wrapped(Message, frozen=True):

@@ -10,20 +10,19 @@ import numpy as np
 import polars as pl
 
 from fedq.contract import Findings, Statements, Study, StudyContext, Unanswered
-from fedq.errors import BrokenInvariantError, FedqError, Rejected
+from fedq.errors import BrokenInvariantError, FedqError
 from fedq.gwas import regression_steps as steps
 from fedq.gwas.ancestry import directions, find_components
-from fedq.gwas.census import Asking, Catalogue, MissingSitesError, conduct
-from fedq.gwas.lists import Message, decode
+from fedq.gwas.census import Asking, Catalogue, MissingSitesError, conduct, reading_lists
+from fedq.gwas.lists import decode
 from fedq.gwas.meta_study import meta_analysis
 from fedq.gwas.regression_analysis import Estimates, Summing, Test, analyse, t_neg_log_10_p
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.regression_steps import Components, Remarks, Request, Step, Wrapped
 from fedq.gwas.results import Block, neg_log_10_p, write_results
+from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import Floats
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Message)
 
 
 def study(context: StudyContext) -> Study:
@@ -39,7 +38,8 @@ class _Sums:
 
     def __init__(self, task: GwasTask, catalogue: Catalogue) -> None:
         self._task, self.catalogue = task, catalogue
-        self.remarks = {site: _read(body, Remarks) for site, body in catalogue.remarks.items()}
+        with reading_lists():
+            self.remarks = {site: decode(body, Remarks) for site, body in catalogue.remarks.items()}
         _check(task, self.remarks)
         self._people = {site: each.people for site, each in self.remarks.items()}
         # A term that varies at only some sites would be summed over too few.
@@ -125,7 +125,8 @@ def _meta(context: StudyContext, task: GwasTask) -> Asking[Findings]:
             if isinstance(outcome, Unanswered) and components:
                 raise MissingSitesError(outcome, "the ancestry components include them")
             if isinstance(outcome, Statements):
-                lists = {site: _read(body, Wrapped) for site, body in outcome.by_site.items()}
+                with reading_lists():
+                    lists = {site: decode(body, Wrapped) for site, body in outcome.by_site.items()}
                 remarks = {site: each.remarks for site, each in lists.items() if each.remarks}
                 _check(task, remarks)
                 outcome = Statements({site: bytes(each.inner) for site, each in lists.items()})
@@ -141,13 +142,6 @@ def _meta(context: StudyContext, task: GwasTask) -> Asking[Findings]:
         return summary | _facts({site: remarks[site] for site in summary["sites"]})
 
     return Findings(write)
-
-
-def _read(body: bytes, kind: type[M]) -> M:
-    try:
-        return decode(body, kind)
-    except Rejected:
-        raise FedqError("A site's list of variants is damaged.") from None
 
 
 def _check(task: GwasTask, remarks: Mapping[str, Remarks]) -> None:
@@ -175,5 +169,5 @@ def _warnings(task: GwasTask, shared: tuple[str, ...]) -> Iterator[str]:
 def _facts(remarks: Mapping[str, Remarks]) -> dict[str, Any]:
     return {
         "people": {site: each.people for site, each in remarks.items()},
-        "filtered_at_sites": {site: each.filtered for site, each in remarks.items()},
+        "dropped_at_sites": {site: each.dropped for site, each in remarks.items()},
     }

@@ -14,10 +14,10 @@ from fedq.errors import FedqError
 from fedq.gwas.genotypes import Genotypes
 from fedq.gwas.genotypes_plink import is_male
 from fedq.gwas.regression_algebra import basis, stack
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.samples_columns import Covariate, Reader
 from fedq.gwas.samples_history import History
-from fedq.gwas.variants import Floats, Mask
+from fedq.gwas.settings import GwasTask
+from fedq.gwas.variants import Floats, Mask, in_words
 from fedq.tables import Table, name_key, read_table
 
 MIN_PEOPLE = 20
@@ -63,7 +63,7 @@ class _Selection:
         self.left_out += Counter({why: int((self.chosen & people).sum())})
         self.chosen &= ~people
         if self.chosen.sum() < MIN_PEOPLE:
-            counts = ", ".join(f"{count:,} {why}" for why, count in self.left_out.items())
+            counts = in_words(self.left_out)
             raise FedqError(
                 f"{self._path} leaves {self.chosen.sum()} people to analyse, and a site needs "
                 f"{MIN_PEOPLE}." + (f" Left out: {counts}." if counts else "")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
-from fedq.gwas.regression_settings import GwasTask
+from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import Floats, Mask
 from fedq.tables import Table, name_key
 from fedq.tables.table import TRUTH

@@ -9,11 +9,10 @@ import polars as pl
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from fedq.gwas.filters import SharedSettings
 from fedq.gwas.meta_sums import MAX_ERROR_BITS, MAX_SAMPLES, MAX_Z_BITS, Remarks, Span
 from fedq.gwas.results import as_text, inflation
-from fedq.gwas.settings import MetaTask
-from fedq.gwas.variants import Fault, Floats, Mask, Variants, blame, identify
+from fedq.gwas.settings import SharedSettings
+from fedq.gwas.variants import Fault, Floats, Mask, Variants, blame, count_faults, identify, reasons
 
 # With fewer variants, a fingerprint could be searched for the statistics behind it.
 FINGERPRINT_VARIANTS = 3
@@ -43,8 +42,7 @@ class Screened:
 
     @property
     def dropped(self) -> dict[str, int]:
-        counts = np.bincount(self.faults[self.faults > 0])
-        return {Fault(at).name.lower(): int(counts[at]) for at in np.flatnonzero(counts).tolist()}
+        return count_faults(self.faults)
 
 
 def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False) -> Screened:
@@ -88,9 +86,8 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
 def write_dropped(path: Path, table: pl.DataFrame, faults: NDArray[np.uint8]) -> None:
     rows = np.flatnonzero(faults)
     line = table["line"].gather(rows) if "line" in table.columns else pl.Series(rows + 1)
-    reasons = pl.Series([fault.name.lower() for fault in Fault]).gather(faults[rows])
     name = as_text(table["name"].gather(rows).cast(pl.String))
-    dropped = pl.DataFrame({"line": line, "variant": name, "reason": reasons})
+    dropped = pl.DataFrame({"line": line, "variant": name, "reason": reasons(faults[rows])})
     dropped.write_csv(path, separator="\t", null_value="NA")
 
 
@@ -117,7 +114,7 @@ def _filter(
         blame(faults, np.isnan(maf), Fault.BAD_FREQUENCY)
         # The margin keeps 1 - 0.9 from falling short of 0.1.
         blame(faults, maf < settings.min_maf - 1e-12, Fault.LOW_MAF)
-    if isinstance(settings, MetaTask) and settings.min_info:
+    if settings.min_info:
         blame(faults, _floats(table, "info") < settings.min_info, Fault.LOW_INFO)
     if (unknown := np.isnan(maf)).any():
         maf[unknown] = _implied_maf(error, n, faults == 0)[unknown]

@@ -11,7 +11,7 @@ all statistics to the counted allele, whichever their own files name as the effe
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -64,6 +64,9 @@ class Fault(IntEnum):
     LOW_MAF = 14
     LOW_INFO = 15
     FEW_CARRIERS = 16
+    # Only genotypes have these.
+    MANY_MISSING = 17
+    HARDY_WEINBERG = 18
 
 
 @dataclass(frozen=True)
@@ -148,6 +151,20 @@ def blame(faults: NDArray[np.uint8], wrong: Mask, fault: Fault) -> None:
     """Gives `fault` to the `wrong` rows that have none yet."""
     rows = np.flatnonzero(wrong)
     faults[rows[faults[rows] == 0]] = fault
+
+
+def reasons(faults: NDArray[np.uint8]) -> pl.Series:
+    return pl.Series([fault.name.lower() for fault in Fault]).gather(faults)
+
+
+def count_faults(faults: NDArray[np.uint8]) -> dict[str, int]:
+    counts = np.bincount(faults[faults > 0])
+    return {Fault(at).name.lower(): int(counts[at]) for at in np.flatnonzero(counts).tolist()}
+
+
+def in_words(counts: Mapping[str, int]) -> str:
+    """Counts by reason, for a message."""
+    return ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
 
 
 def _sorted_rows(

@@ -119,7 +119,8 @@ def refusal(site: Site, review: Review) -> FedqError:
 
 
 def _reads(job: Job, policy: Policy) -> str:
-    columns = ", ".join(map(repr, named_columns(job)))
+    names = *named_columns(job), *getattr(job.task, "site_covariates", ())
+    columns = ", ".join(map(repr, names))
     others = {
         "custom": "whatever this site's own trainer does",
         "gwas-meta": "this site's summary statistics",

@@ -16,7 +16,7 @@ from fedq_sites.folder import Site
 from support.command import FEDQ
 
 TRAINER = """
-import time
+import os, time
 import numpy as np
 
 class Stepper:
@@ -25,6 +25,8 @@ class Stepper:
     def initial(self): return {"w": np.zeros(50_000, np.float32)}
     def fit(self, weights):
         time.sleep(0.05)
+        while weights["w"][0] > 0.9 and os.path.exists("hold"):
+            time.sleep(0.05)
         return {"w": weights["w"] / 2 + 0.5}
 """
 

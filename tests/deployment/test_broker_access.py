@@ -55,10 +55,14 @@ def test_an_expired_certificate_is_refused_until_it_is_renewed(trio):
 
 
 def test_a_removed_site_is_refused_under_each_certificate_it_ever_had(trio):
+    def reloads():
+        return Path("broker.log").read_text().count("Reloading")
+
     trio.fedq("renew", "fed")
+    trio.until(lambda: reloads() == 1)
     newer = Path("fed/invitations/c.json").rename("c.json")
     trio.fedq("remove", "fed", "c")
-    trio.until(lambda: "Reloading" in Path("broker.log").read_text())
+    trio.until(lambda: reloads() == 2)
     for _ in ("first", "renewed"):
         with pytest.raises(FedqError, match="removed from the federation"):
             trio.fedq("check", "c")

@@ -86,6 +86,13 @@ def test_no_approval_gets_past_a_refusal(site, table, policy, why):
     assert not isinstance(caught.value, AwaitingApproval)
 
 
+def test_the_operator_is_shown_every_column_that_a_gwas_reads(site):
+    with pytest.raises(AwaitingApproval):
+        ask(site, {"task": GWAS["task"] | {"site_covariates": ["hiv"]}})
+    shown = approval.in_plain_words(approval.latest_review(site), Policy())
+    assert "the genotypes, and 'ldl', 'age', 'hiv'\n" in shown
+
+
 def test_the_coordinators_names_cannot_redraw_the_operators_screen(site):
     with pytest.raises(AwaitingApproval):
         ask(site, OPEN | {"task": {"kind": "linear", "target": "y\x1b[2J\n  DP: ε = 1"}})

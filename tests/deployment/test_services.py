@@ -68,13 +68,16 @@ def test_jobs_wait_are_refused_stop_resume_and_follow_each_other(trio):
     assert not trio.landed()
     assert not Path("a/audit.jsonl").read_text()
 
+    Path("hold").touch()  # So that the job cannot end before it is stopped.
     trio.approve("b", "c")
     assert "groups are open" in trio.fedq("site", "approve", "a", answer="y\n")
-    trio.lands_more()
+    trio.until(trio.landed)
     job.process.send_signal(signal.SIGINT)
     job.ends(130)
     assert 0 < len(trio.landed()) < 30
     trio.explains("fed", "The job is stopped")
+    assert "offline" not in trio.fedq("status", "fed", "--once")
+    Path("hold").unlink()
     trio.start_job(updates=30).ends()
     assert len(trio.landed()) == 30
 

@@ -11,7 +11,7 @@ import pytest
 
 from fedq.errors import MissingExtraError
 from fedq.gwas.genotypes import open_genotypes
-from fedq.gwas.regression_settings import GwasTask
+from fedq.gwas.settings import GwasTask
 from fedq_scenarios.bench.regression_peer import measure
 from fedq_scenarios.demos.gwas import COHORTS
 from support.command import fedq
@@ -28,15 +28,23 @@ def test_the_manuals_example(make_world):
     world.add(disease=world["ill"])
     world.write()
     (world.folder / "gwas.toml").write_text(example("toml"))
-    check, _ = (
+    check, run = (
         fedq(*shlex.split(line)[1:], cwd=world.folder) for line in example("sh").splitlines()
     )
     assert "People analysed: 200" in check.stdout
     task = {"trait": "disease", "model": "logistic", "covariates": ["age", "sex"], "pcs": 4}
+    assert "300 variants from 3 sites" in run.stdout
     unmasked, _ = world.run(**task)
     results = pl.read_csv(world.folder / "study/results.tsv", separator="\t")
     assert results["beta"].to_list() == pytest.approx(unmasked["beta"].to_list(), abs=1e-9)
     assert json.loads((world.folder / "study/summary.json").read_text())["variants"] == 300
+
+
+def test_check_will_not_write_over_a_sites_files(world):
+    folder = world.write()["a"]
+    (job := world.folder / "gwas.toml").write_text(example("toml"))
+    over = "--dropped", folder / "samples.tsv"
+    assert "would overwrite" in fedq("gwas", "check", folder, "--job", job, *over, ok=False).stderr
 
 
 def test_the_manual_names_every_setting():
@@ -44,8 +52,9 @@ def test_the_manual_names_every_setting():
 
 
 def test_the_demos_signal_is_found_only_together(tmp_path):
-    printed = fedq("demo", "gwas", "--out", tmp_path / "demo").stdout
-    hits = re.findall(r"^(\w+) +[\d,]+ .*e-\d+ +(\w+)$", printed, re.M)
+    done = fedq("demo", "gwas", "--out", tmp_path / "demo")
+    assert not done.stderr
+    hits = re.findall(r"^(\w+) +[\d,]+ .*e-\d+ +(\w+)$", done.stdout, re.M)
     assert dict(hits) == dict.fromkeys(COHORTS, "none") | {"together": "rs3901"}
 
 

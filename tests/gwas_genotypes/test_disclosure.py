@@ -54,7 +54,7 @@ def test_rare_variants_stay_at_their_sites_whatever_the_study_asks(world):
     results, summary = world.run()
     assert {"rs2", "rs3"}.isdisjoint(results["rsid"])
     assert summary["withheld"] == {"too_few_sites": 2}
-    assert summary["filtered_at_sites"]["a"] == {"few_carriers": 2}
+    assert summary["dropped_at_sites"]["a"] == {"few_carriers": 2}
     paused = Paused(world, "start")
     census = amend(decode(paused.request.census, Census), summed=pack_bits(np.ones(40, bool)))
     paused.refuses("too_few_holders", census=census.encode())

@@ -163,7 +163,8 @@ def test_a_site_covariate_that_nobody_has_is_a_mistake(make_world):
 def test_the_check_shows_how_a_folder_is_read(world):
     world.copies[0] = 0
     job = world.job(trait="ill", model="logistic", covariates=["age"])
-    text = describe(world.write()["a"], job)
+    text = describe(world.write()["a"], job.task, world.folder / "dropped.tsv")
+    assert (world.folder / "dropped.tsv").read_text().count("few_carriers") == 1
     assert f"{(world['ill'] == 2).sum()} cases (coded '2')" in text
-    assert "Usable variants: 3 of 4\n  filtered as few_carriers: 1" in text
+    assert "Usable variants: 3 of 4\n  dropped as few_carriers: 1" in text
     assert f"G against A, frequency {world.copies[1].mean() / 2:.4f}, 60 calls" in text

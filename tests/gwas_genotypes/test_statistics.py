@@ -190,14 +190,14 @@ def test_filters_drop_what_plinks_do(make_world, program):
     command = [program("plink2"), "--bfile", world.paths["a"] / "cohort", "--out", out]
     command += ["--maf", "0.1", "--geno", "0.05", "--hwe", "0.05", "--write-snplist"]
     subprocess.run(command, check=True, capture_output=True)
-    filtered = pl.read_csv(world.folder / "job1/a/filtered.tsv", separator="\t")
+    dropped = pl.read_csv(world.folder / "job1/a/dropped.tsv", separator="\t")
     kept = out.with_suffix(".snplist").read_text().split()
-    assert set(filtered["name"]) == set(world.variants["rsid"]) - set(kept)
-    assert summary["filtered_at_sites"]["a"] == dict(filtered["reason"].value_counts().rows())
-    assert set(filtered["reason"]) == {"low_maf", "many_missing", "hardy_weinberg"}
+    assert set(dropped["name"]) == set(world.variants["rsid"]) - set(kept)
+    assert summary["dropped_at_sites"]["a"] == dict(dropped["reason"].value_counts().rows())
+    assert set(dropped["reason"]) == {"low_maf", "many_missing", "hardy_weinberg"}
 
 
-def test_imputed_vcfs_are_tested_by_dosage_and_filtered_by_quality(world, library):
+def test_imputed_vcfs_are_tested_by_dosage_and_dropped_by_quality(world, library):
     library("cyvcf2")
     dosages = world.copies * 0.875 + 0.125
     dosages[7] = world.copies[7] * 0.625 + 0.25
@@ -212,7 +212,7 @@ def test_imputed_vcfs_are_tested_by_dosage_and_filtered_by_quality(world, librar
         (path / "cohort.vcf").write_text("\n".join(lines) + "\n")
     results, summary = world.run(world.paths, min_info=0.5)
     agree(results, textbook(world, "linear", [], np.delete(dosages, 7, axis=0)))
-    assert summary["filtered_at_sites"]["c"] == {"low_info": 1}
+    assert summary["dropped_at_sites"]["c"] == {"low_info": 1}
 
 
 def test_other_builds_stop_the_study_unless_it_matches_by_rsid(world):

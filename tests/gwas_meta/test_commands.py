@@ -38,7 +38,8 @@ def test_the_manuals_example(consortium, cohort, tmp_path):
 
 
 def test_the_manual_names_every_setting_role_and_reason():
-    names = (*MetaTask.__struct_fields__, *ROLES, *(fault.name.lower() for fault in Fault if fault))
+    reasons = (fault.name.lower() for fault in Fault if 0 < fault < Fault.MANY_MISSING)
+    names = (*MetaTask.__struct_fields__, *ROLES, *reasons)
     assert [name for name in names if f"`{name}`" not in MANUAL] == []
 
 

@@ -174,7 +174,8 @@ def test_bad_messages_are_dropped_and_counted_and_stop_nothing(trial, broker):
             }
             for payload in *bad.values(), bytes(TOPIC_BYTES):
                 client.publish(topic, payload)
-            job.until(lambda p=party, bad=bad: job.status(p)["dropped"] == dict.fromkeys(bad, 1))
+            counted = dict.fromkeys(bad, 1).items()  # A reconnection may drop other kinds too.
+            job.until(lambda p=party, counted=counted: job.status(p)["dropped"].items() >= counted)
             job.until(lambda p=party: job.status(p)["overflowed"] == 1)
         client.publish(topic.replace("/down/a", "/up/stranger"), real)
         job.finish(run)

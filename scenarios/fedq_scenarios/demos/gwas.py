@@ -9,9 +9,9 @@ import polars as pl
 
 from fedq.gwas.genotypes import open_genotypes
 from fedq.gwas.regression_data import SiteData
-from fedq.gwas.regression_settings import GwasTask
 from fedq.gwas.results import GENOME_WIDE, neg_log_10_p
 from fedq.gwas.samples import read_cohort
+from fedq.gwas.settings import GwasTask
 from fedq.settings import convert, read_toml
 from fedq_scenarios.genotyped import draw, lose_calls, snps, write_cohorts
 from fedq_scenarios.local import api
