@@ -9,7 +9,9 @@ import numpy as np
 from fedq.contract import Weights
 from fedq.tasks.network import Examples, Floats, Link, Network
 
-_LEAST_CURVATURE = 0.3  # An eigenvalue of the correlation matrix below this is raised to it.
+# Lower eigenvalues of the correlation matrix are raised to this. Any more, and a site would
+# press its own noise on sites that can tell the columns apart.
+_LEAST_CURVATURE = 0.15
 # A column that hardly varies at this site is for the other sites to judge.
 _LEAST_SPREAD = 0.3
 _ROWS_PER_INPUT = 10  # With fewer, columns look alike by chance.

@@ -227,12 +227,12 @@ class Records:
         if not (unfit := [name for name in self._columns if not self._is_fit(name)]):
             return
         ignore = json.dumps([*task.ignore, *unfit], ensure_ascii=False)
-        remedy = "Drop them from task.features" if task.features else f"Set ignore = {ignore}"
+        remedy = "drop them from `features`" if task.features else f"set ignore = {ignore}"
         raise FedqError(
             f"{self.table.path}: these columns look like IDs, dates or free text: "
             f"`{'`, `'.join(unfit)}`.",
-            f"{remedy}. In [task], a column that names the patient belongs in `id`, a count in "
-            f"`features`, and up to {MAX_LEVELS} short codes in `categories`.",
+            f"Under [task], {remedy}. A column that names the patient belongs in `id`, a count "
+            f"in `features`, and up to {MAX_LEVELS} short codes in `categories`.",
         )
 
     def _is_fit(self, name: str) -> bool:

@@ -152,7 +152,8 @@ def test_slow_sites_land_fewer_updates_and_keep_their_weight():
     fedq(*command(fast | slow, updates=100))
     updates = json.loads(Path("out/summary.json").read_text())["updates"]
     assert sum(map(updates.get, fast)) > 2 * sum(map(updates.get, slow))
-    assert model() == pytest.approx(0.5, abs=0.06)
+    # By updates alone it would be under 1/3. The simulator's test has the tight bound.
+    assert model() == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
@@ -211,7 +212,7 @@ def test_a_fault_that_all_sites_share_is_told_only_at_the_end():
     for name in THREE:
         Path(f"{name}.json").write_text("not JSON")
     said = fedq(*arguments, ok=False).stderr
-    assert "warning" not in said and "aggregator" not in said
+    assert "site failed" not in said and "Too few sites" not in said
     assert "Building the trainer raised" not in said.partition("error: Site")[0]
 
 

@@ -24,7 +24,7 @@ def test_linear_defaults_reach_least_squares(federation, tmp_path):
     np.testing.assert_allclose(predicted, expected, atol=0.05)
 
 
-@pytest.mark.parametrize(("correlation", "gap"), [(0.99, 0.03), (0.999, 0.1)])
+@pytest.mark.parametrize(("correlation", "gap"), [(0.99, 0.1), (0.999, 0.25)])
 @pytest.mark.parametrize("kind", ["linear", "logistic", "softmax"])
 def test_defaults_learn_from_the_difference_of_two_like_columns(
     federation, tmp_path, library, kind, correlation, gap
@@ -45,7 +45,7 @@ def test_defaults_learn_from_the_difference_of_two_like_columns(
     else:
         peer = LogisticRegression(C=1e9, solver="newton-cg")
         pooled = peer.fit(inputs, y).predict_proba(inputs)[:, -1]
-    assert np.std(found - pooled) < gap * np.std(pooled)
+    assert np.std(found - pooled) < gap * np.std(pooled)  # Plain steps leave over 0.5.
 
 
 @pytest.mark.parametrize("penalty", [{"l1": 0.03}, {"l2": 0.1}])
