@@ -30,11 +30,16 @@ Arrays = dict[str, NDArray[Any]]
 class SiteData:
     def __init__(self, genotypes: Genotypes, cohort: Cohort, task: GwasTask, folder: Path) -> None:
         self.genotypes, self.cohort, self._task, self._folder = genotypes, cohort, task, folder
-        self.files_hash = hash_files(*genotypes.files)
-        hashed = blake3(f"{FORMAT} {task!r}".encode())
-        for values in (cohort.chosen, cohort.trait, *cohort.terms.values()):
-            hashed.update(values.tobytes())
-        self.fingerprint = hashed.update(self.files_hash).digest()
+        arrays = cohort.chosen, cohort.trait, *cohort.terms.values()
+        as_read = b"".join(sorted(blake3(values.tobytes()).digest() for values in arrays))
+        # What later jobs on this trait are held to. The last is there because a job's `missing`
+        # or `case` could change how one site alone reads the same columns.
+        self.sources = {
+            "": hash_files(*genotypes.files),
+            **cohort.hashes,
+            repr(sorted(cohort.hashes)): blake3(as_read).digest(),
+        }
+        self.fingerprint = blake3(f"{FORMAT} {task!r} {self.sources!r}".encode()).digest()
 
     @cached_property
     def quality(self) -> Quality:

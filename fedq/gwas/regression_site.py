@@ -91,7 +91,7 @@ class GwasSite:
         own = repr(sorted(map(name_key, cohort.site_covariates))).encode()
         return (
             history.notes(cohort.chosen)
-            | pin(context, trait, DATA, {"": self._data.files_hash, **cohort.hashes})
+            | pin(context, trait, DATA, self._data.sources)
             | pin(context, trait, SITE_COVARIATES, {"names": own})
         )
 

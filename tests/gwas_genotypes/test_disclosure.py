@@ -119,6 +119,14 @@ def test_a_rerun_after_one_record_is_corrected_needs_the_operator(world, method,
     world.run(paths, **task)
 
 
+def test_a_job_cannot_make_one_site_alone_read_its_columns_another_way(world):
+    world.add(y=np.where(np.arange(600) == 1, 7, world["y"]))
+    world.run(covariates=["age", "sex"])
+    world.run(covariates=["sex", "age"])
+    with pytest.raises(FedqError, match=r"with other data, at b\. "):
+        world.run(covariates=["age", "sex"], missing=7)
+
+
 def test_a_covariate_that_one_site_alone_has_cannot_be_added_later(world):
     paths = world.write()
     table = paths["b"] / "samples.tsv"
