@@ -17,8 +17,8 @@ def describe_outcome(summary: Mapping[str, Any], out: Path) -> str:
             lines[0] += f" ({', '.join(f'{name} {count}' for name, count in updates.items())})"
     else:
         lines += _findings(summary)
-    if summary["epsilon"]:
-        lines.append(f"No site spent more than ε = {max(summary['epsilon'].values()):.2f}")
+    if spent := [each for each in (summary["epsilon"] or {}).values() if each is not None]:
+        lines.append(f"No site spent more than ε = {max(spent):.2f}")
     if metrics := summary["metrics"]:
         found = (f"{name} {value:.4g}" for name, value in metrics.items() if name != "version")
         lines.append(f"Evaluation: {', '.join(found)}")

@@ -66,6 +66,7 @@ class Results:
         summary = {
             "format": RESULTS_VERSION,
             "state": ("failed" if course.end.failed else "done") if course.end else "unfinished",
+            "cause": course.failure,
             "version": training.model.record.version if training else 0,
             "model_sha256": None,
             "updates": {name: member.record.landed for name, member in members.items()},

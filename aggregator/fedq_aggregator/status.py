@@ -56,6 +56,8 @@ def _job_report(out: Path | None) -> Report:
 
 
 def explain(status: Report) -> list[str]:
+    if status.get("cause"):
+        return [f"The job failed. {status['cause']}"]
     if not status["running"]:
         unfinished = status["job"] and status["phase"] != "ending"
         return [

@@ -23,7 +23,7 @@ CHANGES = {
     SITE_COVARIATES: "other site covariates",
 }
 RELEASE_AGAIN = (
-    "If that is acceptable, start the job with a new --out, and have the operators there approve "
+    "If that is acceptable, run the job again, and have the operators there approve "
     "it with `fedq site approve --release-again`."
 )
 _STAMP_BYTES = 16

@@ -115,7 +115,7 @@ class MaskedUpload:
     def __init__(self, frame: Frame, fills: Sequence[Fill], masks: Sequence[Mask]) -> None:
         self.size = frame.size
         self._frame = frame
-        self._fills = [*fills, self._fill_check]
+        self._fills = fills  # With a bound method here, only the collector could free the values.
         self._streams = _Streams(masks, frame.size)
         self._total = self._totalled_to = 0
 
@@ -131,7 +131,8 @@ class MaskedUpload:
         words = space.view(segment.dtype)
         index = (offset - segment.start) // words.itemsize
         words[segment.count - index :] = 0
-        self._fills[number](index, words[: segment.count - index])
+        fill = self._fills[number] if number < len(self._fills) else self._fill_check
+        fill(index, words[: segment.count - index])
         if offset == self._totalled_to and segment is not self._frame.segments[-1]:
             self._total += _total(words)
             self._totalled_to += words.nbytes

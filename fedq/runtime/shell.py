@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,7 +41,7 @@ class Worker:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._loop = asyncio.get_running_loop()
-        threading.Thread(target=self._serve, daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[self._serve], daemon=True).start()
 
     def submit(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         def run() -> None:

@@ -59,17 +59,18 @@ def run(
 
     Example: fedq scenario run never-online-together --out trial
     """
+    from fedq_aggregator.outcome import describe_outcome
     from fedq_scenarios.api import run_scenario
 
     outcome = run_scenario(source, out, seed=seed, live=live, speed=speed)
     summary = outcome.summary
-    state = "the job ended" if summary["state"] != "unfinished" else "time ran out"
-    print(f"{summary['version']:,} versions in {summary['time_s']:,.0f} s, when {state}.")
-    counts = [f"{name} {count}" for name, count in summary["updates"].items()]
-    print(f"Updates landed: {', '.join(counts[:20])}{', ...' * (len(counts) > 20)}.")
+    endings = {"done": "The job ended", "failed": "The job failed", "unfinished": "Time ran out"}
+    print(f"{endings[summary['state']]} after {summary['time_s']:,.0f} s.")
+    if summary["model_sha256"] or summary["state"] == "done":
+        print(describe_outcome(summary, out))
     if outcome.loss is not None:
         print(f"Loss on all the sites' data: {outcome.loss:.4f}.")
-    print(f"Results are in {out}; `fedq report {out}` draws them.")
+    print(f"`fedq report {out}` draws it.")
     if outcome.unmet:
         sys.exit("\n".join(f"error: {line}" for line in outcome.unmet))
 

@@ -84,7 +84,7 @@ def test_a_site_with_nan_stops_and_the_others_finish(tmp_path):
 def test_a_failure_that_leaves_too_few_sites_is_an_error(tmp_path):
     sites = constants(tmp_path, *[("100 1", 1)] * 2, ("100 inf", 1))
     simulation = simulate(tmp_path, job=custom_job(20), **sites)
-    assert "site-2 failed" in simulation.aggregator.node.ending.error.cause
+    assert "site-2 failed" in summary_of(simulation)["cause"]
     assert simulation.clock.now < 60
 
 

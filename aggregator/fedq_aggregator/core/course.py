@@ -49,6 +49,10 @@ class Course:
         return "preparing" if self._federation.job.trains else "studying"
 
     @property
+    def failure(self) -> str | None:
+        return self.ending.error.cause if self.ending and self.ending.error else None
+
+    @property
     def inquiries(self) -> list[Inquiry]:
         runs = self.study, self.training and self.training.evaluation.run
         return [run.inquiry for run in runs if run and run.inquiry]
@@ -56,7 +60,7 @@ class Course:
     @property
     def replaying(self) -> bool:
         """Whether the study has yet to find its place after a restart."""
-        return self.study.inquiry is None if self.study else self.training is None
+        return self.study.inquiry is None if self.study else not (self.training or self.end)
 
     def advance(self) -> None:
         federation = self._federation
@@ -134,6 +138,9 @@ class Course:
     def _finish(self, ending: Ending) -> None:
         self.ending, self.end = ending, End(failed=ending.error is not None)
         if self.training and not ending.error:
+            members = self._federation.members.values()
+            if unheard := [member.name for member in members if not member.record.landed]:
+                self._host.log("warning", "the model has no update from", sites=unheard[:20])
             model = self.training.model
             head = msgspec.structs.replace(model.snapshot.head, model=Parcel.of(model.values))
             self.end = End(head=head)

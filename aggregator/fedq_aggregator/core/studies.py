@@ -65,6 +65,7 @@ class StudyRun(Generic[R]):
             if self._closed:
                 return
             if isinstance(result, Exception):
+                self._drop_inquiry()  # A rerun asks afresh: the sites may have mended their data.
                 self._on_result(as_error(result, "The study"))
                 return
             if asked and outcome and self._only is None:

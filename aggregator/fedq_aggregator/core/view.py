@@ -16,6 +16,7 @@ def describe(federation: Federation, course: Course, *, connected: bool) -> dict
         "connected": connected,
         "job": {"id": federation.job_id.hex(), "settings": federation.job},
         "phase": course.phase,
+        "cause": course.failure,
         "time_s": federation.elapsed_s,
         "version": training.model.record.version if training else 0,
         "clock": clock,

@@ -54,7 +54,7 @@ def _subject(run: Run) -> str:
 def _warnings(run: Run) -> Markup:
     summary, said = run.summary, list(run.summary.warnings)
     if summary.state == "failed":
-        said.insert(0, "The job failed. The cause is in the aggregator's log, or a site's own.")
+        said.insert(0, f"The job failed. {summary.cause or ''}")
     elif summary.state == "unfinished":
         said.insert(0, "The job had not ended. This page shows it as far as it had come.")
     said += [f"Site {name} {state} before the end." for name, state in summary.left.items()]

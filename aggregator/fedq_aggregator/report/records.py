@@ -20,6 +20,7 @@ Measure = Annotated[float, Meta(ge=-1e308, le=1e308)] | None
 
 class Summary(Struct):
     state: Literal["unfinished", "done", "failed"] = "unfinished"
+    cause: str | None = None
     time_s: Seconds = 0.0
     job: dict[str, dict[str, Any]] = {}
     model_sha256: str | None = None
