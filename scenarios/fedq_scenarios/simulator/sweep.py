@@ -1,5 +1,6 @@
 """Random federations under random faults, which then heal. Every step is checked; so is the end."""
 
+import logging
 import random
 import tempfile
 import traceback
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+
+import structlog
 
 from fedq.errors import BrokenInvariantError
 from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario, parse_scenario
@@ -134,11 +137,13 @@ def _lack_of_progress(simulation: Simulation) -> str:
     return f"the job failed: {node.ending.error.cause}" if node.ending.error else ""
 
 
-def sweep(seeds: range, processes: int = 1) -> Iterator[Failure | None]:
-    if processes == 1:
-        yield from map(check_schedule, seeds)
-        return
-    pool = ProcessPoolExecutor(processes, get_context("spawn"))
+def _silence_logs() -> None:
+    """What tasks say of their faults is expected here, and a failure's scenario has stdout."""
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.CRITICAL))
+
+
+def sweep(seeds: range, processes: int) -> Iterator[Failure | None]:
+    pool = ProcessPoolExecutor(processes, get_context("spawn"), _silence_logs)
     try:
         yield from pool.map(check_schedule, seeds, chunksize=5)
     finally:
