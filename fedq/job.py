@@ -16,6 +16,7 @@ from fedq.tasks.settings import (
     LogisticTask,
     MlpTask,
     SoftmaxTask,
+    TableTask,
     Training,
 )
 
@@ -99,6 +100,12 @@ class Job(Settings, frozen=True):
                 "Add sites, or lower groups.min_size. At 2, the least, each site of a group "
                 "can work out the other's update.",
             )
+
+
+def table_task(job: Job) -> TableTask:
+    if not isinstance(job.task, TableTask):
+        raise FedqError(f"A {job.kind} job does not train a built-in model.")
+    return job.task
 
 
 def parse_job(table: Mapping[str, Any], source: str = "job") -> Job:

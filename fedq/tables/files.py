@@ -16,7 +16,8 @@ import numpy as np
 import polars as pl
 
 from fedq.errors import FedqError, MissingExtraError
-from fedq.tables.table import Table, name_key
+from fedq.names import name_key
+from fedq.tables.table import Table
 
 MAX_TABLE_BYTES = 4 << 30
 MAX_COLUMNS = 20_000

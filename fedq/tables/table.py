@@ -1,6 +1,5 @@
 """A table's cells, as text or as numbers. Errors name the row and the column, never the value."""
 
-import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
+from fedq.names import name_key
 
 MISSING = ("", "?", ".", "na", "n/a", "#n/a", "<na>", "nan", "null")
 TRUTH = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
@@ -18,11 +18,6 @@ MAX_MAGNITUDE = 1e300
 _GROUP = " \u00a0\u202f'’"
 _NUMBER = r"^[+-]?(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)?([{mark}]\d*)?([eE][+-]?\d+)?$"
 _OTHER_MARK = {".": ",", ",": "."}
-
-
-def name_key(name: str) -> str:
-    """What two spellings of one name share, whatever their letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 @dataclass(frozen=True)
@@ -86,6 +81,14 @@ class Table:
                 )
             self._cells[name] = cells
         return self._cells[name]
+
+    def count_figures(self, name: str) -> int:
+        """How many cells are numbers, apart from those that are so only as yes or no."""
+        numbers = self.cells(name).numbers
+        count = int((~np.isnan(numbers)).sum())
+        if ((numbers == 0) | (numbers == 1)).sum() > count / 2:
+            count -= int(_tidy(self._series(name)).str.to_lowercase().is_in(list(TRUTH)).sum())
+        return count
 
     def _series(self, name: str) -> pl.Series:
         if name not in self:

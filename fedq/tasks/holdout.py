@@ -2,13 +2,16 @@
 
 import zlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedq.tables import Table
 from fedq.tasks.levels import level_key
 from fedq.tasks.sources import Source
+
+if TYPE_CHECKING:
+    from fedq.tables import Table
 
 _Hashes = NDArray[np.uint64]
 
@@ -35,7 +38,7 @@ def held_out(
     return hashes < np.uint64(share * 2**64)
 
 
-def _cell_hashes(table: Table, name: str) -> _Hashes:
+def _cell_hashes(table: "Table", name: str) -> _Hashes:
     cells = table.cells(name)
     bits = (np.nan_to_num(cells.numbers, nan=np.inf) + 0.0).view(np.uint64)
     if not cells.is_text.any():
@@ -43,7 +46,7 @@ def _cell_hashes(table: Table, name: str) -> _Hashes:
     return np.where(cells.is_text, _level_hashes(table, name), bits)
 
 
-def _level_hashes(table: Table, name: str) -> _Hashes:
+def _level_hashes(table: "Table", name: str) -> _Hashes:
     texts, codes = table.distinct(name)
     return _hash_texts(texts)[codes]
 

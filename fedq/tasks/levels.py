@@ -3,13 +3,16 @@
 import math
 import zlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedq.tables import Table, name_key
-from fedq.tables.table import TRUTH
+from fedq.names import name_key
 from fedq.tasks.network import Floats
 from fedq.tasks.settings import MAX_LEVELS
+
+if TYPE_CHECKING:
+    from fedq.tables import Table
 
 MAX_LEVEL_BYTES = 120
 BUCKETS = 512
@@ -42,17 +45,7 @@ def as_number(text: str) -> float | None:
     return number if math.isfinite(number) and "_" not in text and "e" not in text.lower() else None
 
 
-def count_figures(table: Table, name: str) -> int:
-    """How many cells are numbers, apart from those that are so only as yes or no."""
-    numbers = table.cells(name).numbers
-    count = int((~np.isnan(numbers)).sum())
-    if ((numbers == 0) | (numbers == 1)).sum() > count / 2:
-        texts, codes = table.distinct(name)
-        count -= int(np.array([*(text.lower() in TRUTH for text in texts), False])[codes].sum())
-    return count
-
-
-def are_levels(table: Table, name: str, vouched: bool) -> bool:
+def are_levels(table: "Table", name: str, vouched: bool) -> bool:
     """Levels go into the model, so text that tells of single patients must not pass for them.
 
     `vouched`: the job calls the column a category, so it may have a long tail of rare levels.

@@ -6,13 +6,12 @@ import msgspec
 from msgspec import Meta
 
 from fedq.errors import Rejected
+from fedq.names import name_key
 from fedq.settings import Positive
-from fedq.tables import name_key
 from fedq.tasks.budget import MIN_CLIP
 from fedq.tasks.panel import GENOTYPES
-from fedq.tasks.records import classifies
 from fedq.tasks.schema import Column, Schema
-from fedq.tasks.settings import ClassTask, Names, TableTask
+from fedq.tasks.settings import Names, TableTask
 
 T = TypeVar("T")
 
@@ -42,9 +41,9 @@ def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:
     categories = {name_key(name) for name in task.categories}
     found: dict[str, Role] = {n: "category" if n in categories else "feature" for n in features}
     found.pop(GENOTYPES, None)
-    if not classifies(task):
+    if not task.classifies:
         found[name_key(task.target)] = "feature"
-    elif isinstance(task, ClassTask) and task.labels is None:
+    elif not task.stated_labels:
         found[name_key(task.target)] = "label"
     return found
 

@@ -10,13 +10,14 @@ import structlog
 
 from fedq.contract import Outcome, Question, Sum, Unanswered
 from fedq.errors import FedqError
-from fedq.job import Job
-from fedq.tables import name_key
-from fedq.tasks import exact, noised, probes
+from fedq.job import Job, table_task
+from fedq.names import name_key
+from fedq.tasks import probes
+from fedq.tasks import summaries_exact as exact
+from fedq.tasks import summaries_noised as noised
 from fedq.tasks.budget import PREPARATION_QUESTIONS, Budget
 from fedq.tasks.messages import Role
 from fedq.tasks.probes import ExactProbe, Levels, Moments, NoisedProbe
-from fedq.tasks.records import table_task
 from fedq.tasks.schema import Column
 
 log = structlog.get_logger()

@@ -5,17 +5,19 @@ then scaled by their weights to a total length of 1, whatever the question says.
 """
 
 import math
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
 from msgspec import Meta
 
-from fedq.tables import Table
-from fedq.tasks import exact
+from fedq.tasks import summaries_exact as exact
 from fedq.tasks.levels import BUCKETS, bucket, spelling
 from fedq.tasks.network import Floats, weighted_counts
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS
+
+if TYPE_CHECKING:
+    from fedq.tables import Table
 
 EXACT, NOISED = "exact summaries", "noised summaries"
 FIXED_POINT = 1 << 16
@@ -35,7 +37,7 @@ class Moments(msgspec.Struct, frozen=True, tag=True):
     def size(self) -> int:
         return exact.MOMENT_WORDS
 
-    def count(self, table: Table) -> exact.Words:
+    def count(self, table: "Table") -> exact.Words:
         return exact.moments(table, self.name)
 
 
@@ -47,7 +49,7 @@ class Levels(msgspec.Struct, frozen=True, tag=True):
     def size(self) -> int:
         return exact.level_words(self.cells)
 
-    def count(self, table: Table) -> exact.Words:
+    def count(self, table: "Table") -> exact.Words:
         return exact.levels(table, self.name, self.cells)
 
 
@@ -63,7 +65,7 @@ class Survey(_Histogram, frozen=True):
     def size(self) -> int:
         return 2 + 2 * len(EDGES)
 
-    def count(self, table: Table, shares: Floats) -> Floats:
+    def count(self, table: "Table", shares: Floats) -> Floats:
         cells = table.cells(self.name)
         numbers = cells.numbers
         bins = 2 + EDGES[:-1].searchsorted(np.abs(numbers)) + len(EDGES) * (numbers < 0)
@@ -78,7 +80,7 @@ class Window(_Histogram, frozen=True):
     high: _Bound
     size: Annotated[int, Meta(ge=2, le=1024)]
 
-    def count(self, table: Table, shares: Floats) -> Floats:
+    def count(self, table: "Table", shares: Floats) -> Floats:
         numbers = table.cells(self.name).numbers
         with np.errstate(all="ignore"):
             places = np.nan_to_num((numbers - self.low) / (self.high - self.low)).clip(0, 1)
@@ -93,7 +95,7 @@ class Buckets(_Histogram, frozen=True):
     def size(self) -> int:
         return BUCKETS
 
-    def count(self, table: Table, shares: Floats) -> Floats:
+    def count(self, table: "Table", shares: Floats) -> Floats:
         texts, totals = _level_totals(table, self.name, shares)
         return weighted_counts(
             np.array([bucket(text) for text in texts], np.intp), totals, self.size
@@ -109,7 +111,7 @@ class Spelling(_Histogram, frozen=True):
     def size(self) -> int:
         return len(self.buckets) * 2 * SPELLED_BYTES * 16
 
-    def count(self, table: Table, shares: Floats) -> Floats:
+    def count(self, table: "Table", shares: Floats) -> Floats:
         counts = np.zeros((len(self.buckets), 2 * SPELLED_BYTES, 16))
         for text, total in zip(*_level_totals(table, self.name, shares), strict=True):
             if bucket(text) in self.buckets:
@@ -121,7 +123,7 @@ class Spelling(_Histogram, frozen=True):
         return counts.ravel()
 
 
-def _level_totals(table: Table, name: str, shares: Floats) -> tuple[list[str], Floats]:
+def _level_totals(table: "Table", name: str, shares: Floats) -> tuple[list[str], Floats]:
     texts, codes = table.distinct(name)
     return texts, weighted_counts(codes + 1, shares, len(texts) + 1)[1:]
 
@@ -137,7 +139,7 @@ def amplitudes(probes: list[NoisedProbe]) -> list[float]:
     return [probe.weight / length for probe in probes]
 
 
-def histograms(probes: list[NoisedProbe], table: Table, shares: Floats) -> Floats:
+def histograms(probes: list[NoisedProbe], table: "Table", shares: Floats) -> Floats:
     """One patient moves this by a length of at most 1."""
     parts = zip(probes, amplitudes(probes), strict=True)
     return np.concatenate([amplitude * probe.count(table, shares) for probe, amplitude in parts])

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +10,14 @@ from numpy.typing import NDArray
 
 from fedq.errors import FedqError
 from fedq.job import Job
-from fedq.tables import name_key
+from fedq.job import table_task as table_task
+from fedq.names import name_key
 from fedq.tasks.holdout import held_out
-from fedq.tasks.levels import are_levels, count_figures, is_serial, level_key
+from fedq.tasks.levels import are_levels, is_serial, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
 from fedq.tasks.panel import GENOTYPES
-from fedq.tasks.schema import Schema
-from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, ClassTask, MlpTask, TableTask
+from fedq.tasks.schema import Schema, column_difference
+from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS
 from fedq.tasks.sources import Source
 
 log = structlog.get_logger()
@@ -30,38 +30,6 @@ _ID_NAME = re.compile(
 )
 _GROUP_NAME = re.compile("name|^#?fid|family|site|cent(re|er)|hospital|study|batch")
 _RARE_LABEL = "a label that the noise hid, and that task.labels does not state,"
-
-
-def table_task(job: Job) -> TableTask:
-    if not isinstance(job.task, TableTask):
-        raise FedqError(f"A {job.kind} job does not train a built-in model.")
-    return job.task
-
-
-def classifies(task: TableTask) -> bool:
-    return isinstance(task, ClassTask) and not (isinstance(task, MlpTask) and task.regression)
-
-
-def hidden_layers(task: TableTask) -> tuple[int, ...]:
-    return task.hidden if isinstance(task, MlpTask) else ()
-
-
-def describes(task: TableTask, schema: Schema) -> bool:
-    """Whether the schema has the task's kind of model and its target."""
-    have = (schema.kind, schema.target.name, schema.hidden, schema.link != "identity")
-    kind = task.__struct_config__.tag
-    return have == (kind, name_key(task.target), hidden_layers(task), classifies(task))
-
-
-def difference(have: Iterable[str], usual: Iterable[str]) -> str:
-    """Such as "lacks `age` and also has `years`"; empty if they are the same columns."""
-    ours, theirs = set(have), set(usual)
-    parts = {"lacks": sorted(theirs - ours), "also has": sorted(ours - theirs)}
-    return " and ".join(
-        f"{verb} {', '.join(f'`{name}`' for name in names[:10])}{', ...' * (len(names) > 10)}"
-        for verb, names in parts.items()
-        if names
-    )
 
 
 class Records:
@@ -99,7 +67,7 @@ class Records:
         """The rows to train on, and those held out."""
         examples, usable = schema.examples(self.source)
         # Under DP a class that is too rare to be found through the noise is left out instead.
-        certain = not self._job.private or getattr(self._task, "labels", None)
+        certain = not self._job.private or self._task.stated_labels
         strange = self._labelled & ~usable
         if certain and strange.any():
             raise FedqError(
@@ -126,14 +94,14 @@ class Records:
 
     def check_schema(self, schema: Schema) -> None:
         """The aggregator's schema may read the job's columns, and no others."""
-        if odd := difference(self.features, schema.feature_names):
+        if odd := column_difference(self.features, schema.feature_names):
             raise FedqError(
                 f"Compared with the job's model, {self.table.path} {odd}.",
                 "Give every site the same columns, or name the shared ones in task.features.",
             )
         most = 2 if schema.link == "logistic" else MAX_LEVELS
         labels_fit = schema.link == "identity" or 2 <= schema.target.width <= most
-        if not (describes(self._task, schema) and labels_fit):
+        if not (schema.describes(self._task) and labels_fit):
             raise FedqError("The aggregator sent another model than the job describes.")
         schema.check_size()
 
@@ -150,7 +118,7 @@ class Records:
                 )
 
     def _check_target(self) -> NDArray[np.bool_]:
-        if classifies(self._task):
+        if self._task.classifies:
             if not self.holds_levels(self.target):
                 raise FedqError(
                     f"{self.table.path}: column `{self.target}` has too many different values, "
@@ -242,7 +210,7 @@ class Records:
         if not cells.is_text.any():
             chosen = self._task.features is not None or len(self.features) == 1
             return chosen or not is_serial(cells.numbers)
-        if count_figures(self.table, name) > cells.is_text.sum():
+        if self.table.count_figures(name) > cells.is_text.sum():
             raise FedqError(
                 f"{self.table.where(name, cells.is_text)}: text in a column of numbers.",
                 "Correct the cell or leave it empty. If the column holds codes, "

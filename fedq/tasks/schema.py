@@ -1,8 +1,8 @@
 """How a table becomes a model's inputs. The schema is stored with the model."""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
@@ -11,13 +11,16 @@ from numpy.typing import NDArray
 
 from fedq.contract import Weights
 from fedq.errors import FedqError
+from fedq.names import name_key
 from fedq.settings import NonNegative
-from fedq.tables import Table
 from fedq.tasks.levels import bucket, level_key
 from fedq.tasks.network import Examples, Floats, Link, tensor_shapes
 from fedq.tasks.panel import GENOTYPES, Panel
-from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, Hidden
+from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, Hidden, TableTask
 from fedq.tasks.sources import Source
+
+if TYPE_CHECKING:
+    from fedq.tables import Table
 
 FORMAT = 1
 METADATA_KEY = "fedq.schema"
@@ -44,7 +47,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     def width(self) -> int:
         return 1 if self.levels is None else len(self.levels)
 
-    def encode(self, table: Table, out: Floats) -> None:
+    def encode(self, table: "Table", out: Floats) -> None:
         """Fill `out`, which starts as zeros."""
         if self.levels is None:
             reach = NOISED_REACH if self.noised else _REACH
@@ -65,7 +68,7 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
             scaled = np.clip((numbers - self.center) / self.scale, -reach, reach)
         return np.where(np.isnan(scaled), 0.0, scaled)
 
-    def _numbers(self, table: Table) -> Floats:
+    def _numbers(self, table: "Table") -> Floats:
         cells = table.cells(self.name)
         unseen = (self.center, self.scale) == (0, 1)
         if self.noised and cells.is_text.any() and (unseen or np.isin(cells.numbers, (0, 1)).any()):
@@ -123,6 +126,12 @@ class Schema(msgspec.Struct, frozen=True):
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: msgspec.json.encode(self).decode()}
 
+    def describes(self, task: TableTask) -> bool:
+        """Whether this is the task's kind of model, of the task's target."""
+        have = (self.kind, self.target.name, self.hidden, self.link != "identity")
+        kind = task.__struct_config__.tag
+        return have == (kind, name_key(task.target), task.hidden_layers, task.classifies)
+
     def check_size(self) -> None:
         count = sum(math.prod(shape) for shape in tensor_shapes(self.sizes).values())
         if count > MAX_PARAMETERS:
@@ -165,6 +174,17 @@ class Schema(msgspec.Struct, frozen=True):
             )
         one_hot = found[:, None] == np.arange(int(binary), target.width)
         return Examples(inputs, one_hot.astype(np.float32)), found >= 0
+
+
+def column_difference(have: Iterable[str], usual: Iterable[str]) -> str:
+    """Such as "lacks `age` and also has `years`"; empty if they are the same columns."""
+    ours, theirs = set(have), set(usual)
+    parts = {"lacks": sorted(theirs - ours), "also has": sorted(ours - theirs)}
+    return " and ".join(
+        f"{verb} {', '.join(f'`{name}`' for name in names[:10])}{', ...' * (len(names) > 10)}"
+        for verb, names in parts.items()
+        if names
+    )
 
 
 class _Versioned(msgspec.Struct):

@@ -26,6 +26,18 @@ class TableTask(Settings, frozen=True, tag_field="kind"):
     # For genotypes: A/T and C/G SNPs can be lined up only if all sites use one strand.
     palindromes: Literal["drop", "strand"] = "drop"
 
+    @property
+    def classifies(self) -> bool:
+        return isinstance(self, ClassTask) and not (isinstance(self, MlpTask) and self.regression)
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        return self.hidden if isinstance(self, MlpTask) else ()
+
+    @property
+    def stated_labels(self) -> tuple[str, ...]:
+        return tuple(map(str, self.labels or ())) if isinstance(self, ClassTask) else ()
+
 
 class LinearTask(TableTask, frozen=True, tag="linear"):
     pass

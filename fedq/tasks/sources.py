@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedq.errors import FedqError
-from fedq.tables import Table, read_table
 
 if TYPE_CHECKING:
+    from fedq.tables import Table
     from fedq.tasks.cohort import Cohort
 
 
 @dataclass(frozen=True)
 class Source:
-    table: Table
+    table: "Table"
     # The genotypes of the table's rows.
     genotypes: "Cohort | None" = None
 
@@ -28,8 +28,11 @@ class Source:
 
 
 def read_source(path: Path | str, cache: Path | None = None) -> Source:
+    # Imported here, so that the aggregator loads neither reader, and a site only its own.
     if not Path(path).is_dir():
+        from fedq.tables import read_table
+
         return Source(read_table(path))
-    from fedq.tasks.cohort import read_cohort  # Most jobs have no need of the genotype readers.
+    from fedq.tasks.cohort import read_cohort
 
     return Source(*read_cohort(Path(path), cache))

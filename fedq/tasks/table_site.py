@@ -1,6 +1,7 @@
 """A site's half of `linear`, `logistic`, `softmax` and `mlp`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,16 +15,14 @@ from fedq.contract import (
     Statement,
 )
 from fedq.errors import FedqError, Rejected
+from fedq.job import table_task
 from fedq.privacy.noise import Noise
 from fedq.protocol.identity import digest
 from fedq.tasks import probes
 from fedq.tasks.budget import Budget
 from fedq.tasks.evaluation import EVALUATE, Exam
-from fedq.tasks.exact import Words
-from fedq.tasks.learner import TableLearner
 from fedq.tasks.messages import Description, Preparation, decode, roles
 from fedq.tasks.network import Examples, Floats
-from fedq.tasks.notes import Note
 from fedq.tasks.panel import (
     EXACT_COPIES,
     GENOTYPES,
@@ -32,9 +31,37 @@ from fedq.tasks.panel import (
     CopiesAsked,
     Listing,
 )
-from fedq.tasks.records import Records, table_task
-from fedq.tasks.schema import Column, Schema, check_format
+from fedq.tasks.records import Records
+from fedq.tasks.schema import FORMAT, Column, Schema, check_format
 from fedq.tasks.sources import read_source
+from fedq.tasks.summaries_exact import Words
+from fedq.tasks.table_learner import TableLearner
+
+T = TypeVar("T")
+
+
+class _StoredNote(msgspec.Struct):
+    format: int
+    entries: msgspec.Raw
+
+
+class _Note(Generic[T]):
+    """What a site remembers of a data set from job to job: a mapping from names to `kind`."""
+
+    def __init__(self, recall: Callable[[str], bytes | None], name: str, kind: type[T]) -> None:
+        self._name = f"table/{name}"
+        self.entries: dict[str, T] = {}
+        if stored := recall(self._name):
+            note = msgspec.msgpack.decode(stored, type=_StoredNote)
+            check_format(note.format, "This site's record of earlier jobs")
+            self.entries = msgspec.msgpack.decode(note.entries, type=dict[str, kind])  # type: ignore[valid-type]
+
+    def adding(self, entries: dict[str, T]) -> dict[str, bytes]:
+        """The notes to store; none if they would change nothing."""
+        merged = self.entries | entries
+        if merged == self.entries:
+            return {}
+        return {self._name: msgspec.msgpack.encode({"format": FORMAT, "entries": merged})}
 
 
 def participant(context: SiteContext) -> "TableSite":
@@ -85,9 +112,9 @@ class TableSite:
             self._context, prepared, train, held_out, self._records.samples, self._update, notes
         )
 
-    def _summaries(self) -> Note[Column]:
+    def _summaries(self) -> _Note[Column]:
         """Kept apart, so that a job under DP never builds on an exact result."""
-        return Note(self._context.recall, "private" if self._job.private else "open", Column)
+        return _Note(self._context.recall, "private" if self._job.private else "open", Column)
 
     def _slot(self, name: str) -> str:
         return f"{self._roles[name]}/{name}"
@@ -154,7 +181,7 @@ class TableSite:
         another set, the two sums would subtract to one site's figures.
         """
         mark = digest("exact summaries", values.tobytes())
-        released = Note(self._context.recall, "released", bytes)
+        released = _Note(self._context.recall, "released", bytes)
         if any(released.entries.get(name, mark) != mark for name in told):
             raise Rejected("already_released")
         return Contribution(values, notes=released.adding(dict.fromkeys(told, mark)))
@@ -166,7 +193,7 @@ class TableSite:
         if exam.team is None:
             return self._noised(totals, exam.sensitivity, self._budget.evaluation)
         team, target = frozenset(exam.team), self._records.target
-        teams = Note(self._context.recall, "teams", frozenset[str])
+        teams = _Note(self._context.recall, "teams", frozenset[str])
         if self._job.private or teams.entries.get(target, team) != team:
             raise Rejected("already_released")
         return Contribution(_fixed_point(totals), members=team, notes=teams.adding({target: team}))

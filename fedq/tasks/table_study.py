@@ -8,8 +8,8 @@ import msgspec
 
 from fedq.contract import Outcome, Profile, Question, Start, Study, StudyContext, Weights
 from fedq.errors import FedqError, Rejected
-from fedq.job import Job
-from fedq.tables import name_key
+from fedq.job import Job, table_task
+from fedq.names import name_key
 from fedq.tasks.budget import Budget
 from fedq.tasks.evaluation import Evaluator
 from fedq.tasks.levels import level_key, spelling
@@ -19,9 +19,7 @@ from fedq.tasks.network import initial_weights
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.polygenic import choose_panel
 from fedq.tasks.preparation import Preparer
-from fedq.tasks.records import classifies, describes, difference, hidden_layers, table_task
-from fedq.tasks.schema import Column, Schema
-from fedq.tasks.settings import ClassTask
+from fedq.tasks.schema import Column, Schema, column_difference
 
 
 def study(context: StudyContext) -> Study:
@@ -51,7 +49,7 @@ def _majority(job: Job, profiles: Mapping[str, Profile]) -> dict[str, Descriptio
     (usual, count), *others = Counter(d.features for d in described.values()).most_common()
     if count < job.groups.min_size or (others and others[0][1] == count):
         odd = [
-            f"{site} {difference(description.features, usual)}"
+            f"{site} {column_difference(description.features, usual)}"
             for site, description in described.items()
             if description.features != usual
         ]
@@ -89,8 +87,8 @@ def _prepare(
     target = _target(job, columns)
     inputs = tuple(columns[name] for name in features if name != GENOTYPES)
     # Unpenalised, a network learns a small table by heart.
-    l2 = 4 / sum(samples.values()) if hidden_layers(task) else 0.0
-    schema = Schema(job.kind, target, inputs, hidden_layers(task), panel, l2)
+    l2 = 4 / sum(samples.values()) if task.hidden_layers else 0.0
+    schema = Schema(job.kind, target, inputs, task.hidden_layers, panel, l2)
     schema.check_size()
     return schema
 
@@ -98,7 +96,7 @@ def _prepare(
 def _target(job: Job, columns: Mapping[str, Column]) -> Column:
     task = table_task(job)
     name, stated = name_key(task.target), _stated_labels(job)
-    if not classifies(task):
+    if not task.classifies:
         return columns[name]
     binary = job.kind == "logistic"
     labels = stated or columns[name].levels or ()
@@ -113,22 +111,21 @@ def _target(job: Job, columns: Mapping[str, Column]) -> Column:
 
 
 def _stated_labels(job: Job) -> tuple[str, ...]:
-    stated = job.task.labels if isinstance(job.task, ClassTask) else None
-    return tuple(spelling(str(label)) for label in stated or ())
+    return tuple(map(spelling, table_task(job).stated_labels))
 
 
 def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema, Weights]:
     """An earlier model's weights make sense only under its own scaling and levels."""
     model = parse_model(earlier, "The earlier model")
     schema, task = model.schema, table_task(job)
-    if not describes(task, schema):
+    if not schema.describes(task):
         raise FedqError(
             f"The earlier model is a {schema.kind} model of `{schema.target.name}`"
             + (f" with hidden = {list(schema.hidden)}" if schema.hidden else "")
             + ", and this job asks for another.",
             "Give the job the same [task], or start afresh.",
         )
-    if odd := difference(schema.feature_names, features):
+    if odd := column_difference(schema.feature_names, features):
         raise FedqError(
             f"Compared with the sites' columns, the earlier model {odd}.",
             "Name its columns in task.features, or start afresh.",

@@ -66,6 +66,12 @@ def test_the_manuals_first_example_and_compare(tmp_path):
     assert float(low["probability"]) < 0.3 < 0.7 < float(high["probability"])
 
 
+def test_only_reading_a_table_imports_polars():
+    modules = "fedq.tasks.table_study, fedq.tasks.table_site, fedq.tasks.custom"
+    check = f"import sys, {modules}; assert not {{'polars', 'scipy'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
 def test_the_manuals_jobs_are_valid():
     assert all(parse_job(tomllib.loads(text)).trains for text in examples("toml"))
 

@@ -10,7 +10,8 @@ from fedq.contract import Unanswered
 from fedq.errors import FedqError, Rejected
 from fedq.kinds import open_participant
 from fedq.tables import read_table
-from fedq.tasks import exact, probes
+from fedq.tasks import probes
+from fedq.tasks import summaries_exact as exact
 from fedq.tasks.levels import bucket
 from fedq.tasks.messages import Preparation
 from fedq.tasks.network import row_shares

@@ -7,15 +7,18 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
-from fedq.tables import Table
-from fedq.tasks.levels import MAX_LEVEL_BYTES, count_figures, in_order, level_key, spelling
+from fedq.tasks.levels import MAX_LEVEL_BYTES, in_order, level_key, spelling
 from fedq.tasks.schema import Column
 from fedq.tasks.settings import MAX_LEVELS
+
+if TYPE_CHECKING:
+    from fedq.tables import Table
 
 Words = NDArray[np.int64]
 
@@ -31,7 +34,7 @@ _CHECK_BYTES = 6
 _CELL_WORDS = 1 + (_CHECK_BYTES + MAX_LEVEL_BYTES) // 3
 
 
-def moments(table: Table, name: str) -> Words:
+def moments(table: "Table", name: str) -> Words:
     """The counts of text, of figures and of numbers, then the digits of Σx and of Σx²."""
     cells = table.cells(name)
     numbers = cells.numbers[~np.isnan(cells.numbers)]
@@ -45,7 +48,7 @@ def moments(table: Table, name: str) -> Words:
         deviation = _whole(math.ldexp(shifted.std(), power))
     total, squares = count * mean, count * (mean**2 + deviation**2)
     digits = _digits(total, _SUM_DIGITS) + _digits(squares, _SQUARE_DIGITS)
-    return np.array([cells.is_text.sum(), count_figures(table, name), count, *digits], np.int64)
+    return np.array([cells.is_text.sum(), table.count_figures(name), count, *digits], np.int64)
 
 
 def read_moments(name: str, words: Words) -> Column | None:
@@ -80,7 +83,7 @@ def level_words(cells: int) -> int:
     return _PARTS * cells * _CELL_WORDS
 
 
-def levels(table: Table, name: str, cells: int) -> Words:
+def levels(table: "Table", name: str, cells: int) -> Words:
     texts, codes = table.distinct(name)
     sketch = np.zeros((_PARTS * cells, _CELL_WORDS), np.int64)
     for text, count in zip(texts, np.bincount(codes[codes >= 0]), strict=True):
