@@ -12,8 +12,8 @@ MODULES = {
     "softmax": _TABLE,
     "mlp": _TABLE,
     "custom": ("fedq.tasks.custom", "fedq.tasks.custom"),
-    "gwas-meta": ("fedq.gwas.meta_site", "fedq.gwas.meta_study"),
-    "gwas": ("fedq.gwas.regression_site", "fedq.gwas.regression_study"),
+    "gwas-meta": ("fedq.gwas.meta.site", "fedq.gwas.meta.study"),
+    "gwas": ("fedq.gwas.regression.site", "fedq.gwas.regression.study"),
 }
 KINDS = tuple(MODULES)
 

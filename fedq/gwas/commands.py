@@ -29,6 +29,7 @@ def check(
 
     Example: fedq gwas check cohort.tsv.gz --job meta.toml --dropped dropped.tsv
     """
+    from fedq.gwas.check import describe_genotypes, describe_sumstats
     from fedq.gwas.settings import GwasTask, MetaTask
     from fedq.job import Job, read_job
 
@@ -39,12 +40,8 @@ def check(
         raise FedqError(f"--dropped would overwrite {dropped}.", "Name another file.")
     settings = Job(MetaTask()) if job is None else read_job(job)
     if isinstance(settings.task, MetaTask):
-        from fedq.gwas.check import describe
-
-        print(describe(path, settings.task, dropped))
+        print(describe_sumstats(path, settings.task, dropped))
     elif isinstance(settings.task, GwasTask):
-        from fedq.gwas import regression_check
-
-        print(regression_check.describe(path, settings.task, dropped))
+        print(describe_genotypes(path, settings.task, dropped))
     else:
         raise FedqError(f"{job} is a `{settings.kind}` job.", "Name a `gwas-meta` or `gwas` job.")

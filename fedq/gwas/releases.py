@@ -11,8 +11,9 @@ from xxhash import xxh3_128
 
 from fedq.contract import SiteContext
 from fedq.errors import FedqError, Rejected
-from fedq.gwas.lists import FORMAT, decode
+from fedq.gwas.wire import decode
 
+FORMAT = 1
 # A site's reasons for declining a sum that would subtract from an earlier one, in words.
 HOLDERS, DATA = "holders_changed", "released_data_changed"
 CORRECTION, SITE_COVARIATES = "genomic_control_changed", "site_covariates_changed"

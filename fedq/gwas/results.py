@@ -1,6 +1,5 @@
 """results.tsv, in the GWAS-SSF columns, and what summary.json says about it."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -13,15 +12,15 @@ import polars as pl
 import structlog
 from numpy.typing import NDArray
 
-from fedq.gwas.census import Catalogue
-from fedq.gwas.holders import VOTE_BITS
-from fedq.gwas.variants import POSITION_BITS, Floats, Mask, Rows, blocks
+from fedq.gwas.census.catalogue import Catalogue
+from fedq.gwas.census.holders import VOTE_BITS
+from fedq.gwas.faults import as_text
+from fedq.gwas.significance import GENOME_WIDE, MEDIAN_CHI2, p_values
+from fedq.gwas.variants import POSITION_BITS, Mask, Rows, blocks
 
 # Some of a catalogue's slots: index any per-slot array with it.
-Block = slice | Rows
+Slots = slice | Rows
 
-GENOME_WIDE = -math.log10(5e-8)
-MEDIAN_CHI2 = NormalDist().inv_cdf(0.25) ** 2
 COLUMNS = (
     *("chromosome", "base_pair_location", "effect_allele", "other_allele", "beta"),
     *("standard_error", "effect_allele_frequency", "p_value", "neg_log_10_p_value", "rsid"),
@@ -31,39 +30,11 @@ COLUMNS = (
 log = structlog.get_logger()
 
 
-def neg_log_10_p(z: Floats) -> Floats:
-    """Of a two-sided normal test. It does not underflow."""
-    from scipy.special import log_ndtr
-
-    result: Floats = np.abs((log_ndtr(-np.abs(z)) + math.log(2)) / math.log(10))
-    return result
-
-
-def chi2_neg_log_10_p(chi2: Floats, freedom: Floats) -> Floats:
-    """For whole degrees of freedom, where the tail is a finite series."""
-    from scipy.special import erfcx
-
-    half, odd = chi2 / 2, freedom - 2 * np.floor(freedom / 2)
-    capped = np.minimum(half, 1e6)  # Beyond it the series would overflow, and is negligible.
-    root = np.sqrt(capped)
-    series, term = odd * erfcx(root), np.where(odd, root * (2 / math.sqrt(math.pi)), 1)
-    for step in range(1, int(freedom.max(initial=0)) // 2 + 1):
-        series += term * (2 * step <= freedom)
-        term *= capped / (step + odd / 2)
-    result: Floats = np.abs(half - np.log(series)) / math.log(10)
-    return result
-
-
-def inflation(z: Floats) -> float:
-    """λ: the median χ² over what chance alone would give."""
-    return float(np.median(np.square(z))) / MEDIAN_CHI2
-
-
 def write_results(
     folder: Path,
     catalogue: Catalogue,
     votes: NDArray[np.int64],
-    estimate: Callable[[Block], pl.DataFrame],
+    estimate: Callable[[Slots], pl.DataFrame],
     warnings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Writes results.tsv, and returns the entries for summary.json.
@@ -80,12 +51,8 @@ def write_results(
         written: Future[object] = writer.submit(lambda: None)
         for table in _tables(catalogue, votes, estimate):
             written.result()
-            options: dict[str, Any] = {
-                "include_header": not scores,
-                "separator": "\t",
-                "null_value": "NA",
-            }
-            written = writer.submit(partial(table.write_csv, file, **options))
+            write = partial(table.write_csv, file, separator="\t", null_value="NA")
+            written = writer.submit(write, include_header=not scores)
             scores.append(table["neg_log_10_p_value"])
         written.result()
     draft.replace(folder / "results.tsv")
@@ -93,7 +60,7 @@ def write_results(
 
 
 def _tables(
-    catalogue: Catalogue, votes: NDArray[np.int64], estimate: Callable[[Block], pl.DataFrame]
+    catalogue: Catalogue, votes: NDArray[np.int64], estimate: Callable[[Slots], pl.DataFrame]
 ) -> Iterator[pl.DataFrame]:
     holders = catalogue.tally.count()
     alleles = pl.Series(catalogue.spellings.pairs).str.split_exact("/", 1).struct.unnest()
@@ -114,29 +81,7 @@ def _tables(
         yield table.filter(~doubtful) if doubtful.any() else table
 
 
-def as_text(column: pl.Series) -> pl.Series:
-    """Keeps a spreadsheet from running a name as a formula."""
-    return column.str.replace(r"^[=+@-]", "'$0") if _starts_oddly(column) else column
-
-
-def _starts_oddly(column: pl.Series) -> bool:
-    # The signs sort before the letters, and a minimum is far quicker than a search.
-    return str(column.min()) < "A"
-
-
-def p_values(scores: pl.Series) -> pl.Series:
-    """From -log10 p. Those too small for a float64 are spelt out, such as 1.9e-697."""
-    values = pl.Series(np.exp(scores.to_numpy() * -math.log(10)), nan_to_null=True)
-    tiny = (scores > 300).arg_true()
-    if not len(tiny):
-        return values
-    exponents = scores.gather(tiny).ceil()
-    mantissas = (10 ** (exponents - scores.gather(tiny))).round(9).cast(pl.String)
-    spelt = [f"{m}e-{e:.0f}" for m, e in zip(mantissas, exponents, strict=True)]
-    return values.cast(pl.String).scatter(tiny, spelt)
-
-
-def _by_position(catalogue: Catalogue) -> Iterator[Block]:
+def _by_position(catalogue: Catalogue) -> Iterator[Slots]:
     if not catalogue.tally.by_name:
         return blocks(catalogue.tally.size)
     # Unknown places, which are 0, wrap round to come last.

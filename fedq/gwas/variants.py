@@ -5,20 +5,21 @@ name) above a code for its alleles. Its *pair* spells the alleles as "other/coun
 all statistics to the counted allele, whichever their own files name as the effect allele.
 
 - A SNP is the same variant with its alleles swapped or on the other strand.
-- A/T and C/G SNPs read alike on both strands, so `holders` settles those.
+- A/T and C/G SNPs read alike on both strands, so `census.holders` settles those.
 - An insertion and the deletion with the same letters are two variants: the pair is "REF/ALT".
 """
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
+
+from fedq.gwas.faults import Fault, Faults, blame
 
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
@@ -29,6 +30,7 @@ MAX_VARIANTS = 100_000_000
 BLOCK_VARIANTS = 1 << 17
 POSITION_BITS = 28
 ALLELE_BITS = 31
+X_CHROMOSOME = 23
 ALLELE = r"[A-Za-z*<-][A-Za-z0-9<>:_]{0,9999}"
 PALINDROMES = ("A/T", "C/G")
 # The SNPs whose letters tell their strand, in both strands' spellings.
@@ -36,37 +38,12 @@ STRANDED = {"A/C": 0, "T/G": 0, "A/G": 1, "T/C": 1}
 
 _SNP_CODES = STRANDED | {"A/T": 2, "C/G": 3}
 _DIGITS = {"1": "A", "2": "C", "3": "G", "4": "T"}
-_X, _MITOCHONDRION, _MITOCHONDRION_LENGTH = 23, 25, 16_600
+_MITOCHONDRION, _MITOCHONDRION_LENGTH = 25, 16_600
 _CHROMOSOMES = {str(number): number for number in range(1, 26)} | {
-    **dict.fromkeys(("X", "XY", "PAR1", "PAR2"), _X),
+    **dict.fromkeys(("X", "XY", "PAR1", "PAR2"), X_CHROMOSOME),
     **dict.fromkeys(("M", "MT", "26"), _MITOCHONDRION),
     "Y": 24,
 }
-
-
-class Fault(IntEnum):
-    """Why a row stays at its site. Its name, in lower case, is what users see."""
-
-    NONE = 0
-    BAD_CHROMOSOME = 1
-    BAD_POSITION = 2
-    NO_RSID = 3
-    BAD_ALLELES = 4
-    DUPLICATE = 5
-    CONFLICTING_DUPLICATE = 6
-    NOT_ADDITIVE = 7
-    FAILED_TEST = 8
-    BAD_EFFECT = 9
-    BAD_STANDARD_ERROR = 10
-    BAD_FREQUENCY = 11
-    BAD_SAMPLE_SIZE = 12
-    WRONG_FIELD_COUNT = 13
-    LOW_MAF = 14
-    LOW_INFO = 15
-    FEW_CARRIERS = 16
-    # Only genotypes have these.
-    MANY_MISSING = 17
-    HARDY_WEINBERG = 18
 
 
 @dataclass(frozen=True)
@@ -114,9 +91,9 @@ def blocks(size: int) -> Iterator[slice]:
 def identify(
     table: pl.DataFrame,
     by_name: bool = False,
-    faults: NDArray[np.uint8] | None = None,
+    faults: Faults | None = None,
     values: tuple[Floats, Floats] | None = None,
-) -> tuple[Variants, NDArray[np.uint8]]:
+) -> tuple[Variants, Faults]:
     """Returns the table's variants, and each of its rows' `Fault`.
 
     `table` has `chromosome`, `name`, `effect` and `other` (text or categorical) and `position`
@@ -147,28 +124,8 @@ def identify(
     return Variants(by_name, keys, rows, flipped[rows], places, pair[rows], pairs, names), faults
 
 
-def blame(faults: NDArray[np.uint8], wrong: Mask, fault: Fault) -> None:
-    """Gives `fault` to the `wrong` rows that have none yet."""
-    rows = np.flatnonzero(wrong)
-    faults[rows[faults[rows] == 0]] = fault
-
-
-def reasons(faults: NDArray[np.uint8]) -> pl.Series:
-    return pl.Series([fault.name.lower() for fault in Fault]).gather(faults)
-
-
-def count_faults(faults: NDArray[np.uint8]) -> dict[str, int]:
-    counts = np.bincount(faults[faults > 0])
-    return {Fault(at).name.lower(): int(counts[at]) for at in np.flatnonzero(counts).tolist()}
-
-
-def in_words(counts: Mapping[str, int]) -> str:
-    """Counts by reason, for a message."""
-    return ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
-
-
 def _sorted_rows(
-    keys: Keys, faults: NDArray[np.uint8], flipped: Mask, values: tuple[Floats, Floats] | None
+    keys: Keys, faults: Faults, flipped: Mask, values: tuple[Floats, Floats] | None
 ) -> Rows:
     """The sound rows in their keys' order, after blaming duplicates."""
     rows = np.flatnonzero(faults == 0)
@@ -210,10 +167,10 @@ def _chromosomes(column: pl.Series) -> NDArray[np.uint8]:
     return np.array([_CHROMOSOMES.get(text, 0) for text in plain], np.uint8)[index]
 
 
-def _places(chromosome: NDArray[np.uint8], column: pl.Series) -> tuple[Keys, NDArray[np.uint8]]:
+def _places(chromosome: NDArray[np.uint8], column: pl.Series) -> tuple[Keys, Faults]:
     position = column.cast(pl.Int64).fill_null(0).to_numpy()
     # 25 is the mitochondrion in GWAS-SSF, and X's pseudo-autosomal region in PLINK.
-    chromosome[(chromosome == _MITOCHONDRION) & (position > _MITOCHONDRION_LENGTH)] = _X
+    chromosome[(chromosome == _MITOCHONDRION) & (position > _MITOCHONDRION_LENGTH)] = X_CHROMOSOME
     faults = np.zeros(position.size, np.uint8)
     faults[(position < 1) | (position >= 1 << POSITION_BITS)] = Fault.BAD_POSITION
     faults[chromosome == 0] = Fault.BAD_CHROMOSOME

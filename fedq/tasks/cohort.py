@@ -9,9 +9,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
-from fedq.gwas import samples
-from fedq.gwas.genotypes import Genotypes, open_genotypes
-from fedq.gwas.genotypes_quality import variant_table
+from fedq.gwas.genotypes.sets import Genotypes, open_genotypes
+from fedq.gwas.samples.ids import TABLES, find_table, join_by_id
 from fedq.gwas.variants import Rows, Variants, identify
 from fedq.tables import Table, read_table
 from fedq.tasks.network import Floats
@@ -26,11 +25,11 @@ def read_cohort(folder: Path, cache: Path | None) -> tuple[Table, "Cohort"]:
     """The people who are in both, in the genotypes' order. With no table, everyone."""
     genotypes = open_genotypes(folder, cache)
     everyone = np.arange(genotypes.people.height)
-    if not any(file.name.lower() in samples.TABLES for file in folder.iterdir()):
+    if not any(file.name.lower() in TABLES for file in folder.iterdir()):
         ids = pl.DataFrame({"IID": genotypes.ids})
-        return Table(folder / samples.TABLES[0], ids, everyone + 1), Cohort(genotypes, everyone)
-    table = read_table(samples.find_table(folder))
-    rows = samples.join_by_id(genotypes, table)
+        return Table(folder / TABLES[0], ids, everyone + 1), Cohort(genotypes, everyone)
+    table = read_table(find_table(folder))
+    rows = join_by_id(genotypes, table)
     return table.take(rows[rows >= 0]), Cohort(genotypes, everyone[rows >= 0])
 
 
@@ -41,7 +40,7 @@ class Cohort:
 
     @cached_property
     def variants(self) -> Variants:
-        return identify(variant_table(self._genotypes))[0]
+        return identify(self._genotypes.variants())[0]
 
     def listing(self, palindromes: bool, private: bool) -> Listing:
         """The list leaves in the clear, like a table's header, so it must single nobody out."""
@@ -99,7 +98,7 @@ class Cohort:
             )
 
     def _spell(self, variants: Variants) -> Listing:
-        table = variant_table(self._genotypes)[variants.rows].with_columns(flipped=variants.flipped)
+        table = self._genotypes.variants()[variants.rows].with_columns(flipped=variants.flipped)
         counted = (
             pl.when("flipped").then(pl.col("other").cast(str)).otherwise(pl.col("effect").cast(str))
         )
@@ -111,10 +110,8 @@ class Cohort:
 
     def _find(self, keys: Sequence[int]) -> Rows:
         """Each key's place in `variants`, or -1."""
-        wanted, held = (
-            np.array(keys, np.uint64),
-            np.append(self.variants.keys, np.uint64(2**64 - 1)),
-        )
+        wanted = np.array(keys, np.uint64)
+        held = np.append(self.variants.keys, np.uint64(2**64 - 1))
         places = held.searchsorted(wanted)
         return np.where(held[places] == wanted, places, -1)
 

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fedq.gwas.genotypes_blocks import pack
-from fedq.gwas.genotypes_plink import BED_MAGIC
+from fedq.gwas.genotypes.blocks import pack
+from fedq.gwas.genotypes.plink import BED_MAGIC
 
 # Variants x people: copies of the effect allele, or `MISSING`.
 Copies = NDArray[np.uint8]

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 from fedq.errors import MissingExtraError
-from fedq.gwas.genotypes import open_genotypes
+from fedq.gwas.genotypes.sets import open_genotypes
 from fedq.gwas.settings import GwasTask
 from fedq_scenarios.bench.regression_peer import measure
 from fedq_scenarios.demos.gwas import COHORTS
@@ -63,7 +63,7 @@ def test_a_plain_install_names_the_extra(world, monkeypatch, suffix, module):
     bed = world.write()["a"] / "cohort.bed"
     bed.rename(bed.with_suffix(suffix))
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, "fedq.gwas.genotypes_vcf", raising=False)
+    monkeypatch.delitem(sys.modules, "fedq.gwas.genotypes.vcf", raising=False)
     with pytest.raises(MissingExtraError, match="`genotypes` extra"):
         open_genotypes(bed.parent)
 

@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose
 
 from fedq.contract import StudyContext, Unanswered
 from fedq.errors import FedqError, Rejected
-from fedq.gwas import regression_data
-from fedq.gwas.lists import Census, decode, pack_bits
-from fedq.gwas.meta_sums import FIXED
-from fedq.gwas.regression_steps import META, Matrix, Request
+from fedq.gwas.census.lists import Census
+from fedq.gwas.meta.sums import FIXED
+from fedq.gwas.regression import data as regression_data
+from fedq.gwas.regression.steps import META, Matrix, Request
+from fedq.gwas.wire import decode, pack_bits
 from fedq.kinds import open_participant, open_study
 from fedq_scenarios.genotyped import MISSING
 

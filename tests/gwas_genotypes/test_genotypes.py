@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fedq.errors import FedqError
-from fedq.gwas.genotypes import open_genotypes
-from fedq.gwas.genotypes_blocks import Calls, Dosages, pack
+from fedq.gwas.genotypes.blocks import Calls, Dosages, pack
+from fedq.gwas.genotypes.sets import open_genotypes
 
 NAN = np.nan
 HEADER = """##fileformat=VCFv4.3
@@ -91,7 +91,7 @@ def test_packed_calls_and_dosages_agree(data, people):
     calls, plain = Calls(pack(copies), people), Dosages(np.where(copies == 3, NAN, copies))
     np.testing.assert_array_equal(calls.dosages(), plain.dosages())
     np.testing.assert_array_equal(calls.centred(means, -means), plain.centred(means, -means))
-    for ours, theirs in zip(calls.tally(chosen), plain.tally(chosen), strict=True):
+    for ours, theirs in zip(calls.count(chosen), plain.count(chosen), strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
 
@@ -104,7 +104,7 @@ def test_vcf_and_pgen_split_alleles_and_double_haploid_calls(tmp_path, library, 
     for folder in (vcf, pgen):
         genotypes, dosages = everything(folder)
         np.testing.assert_array_equal(dosages, [[1, 2, NAN], [1, 0, 0], [1, 2, 0], [2, 1, 0]])
-        assert genotypes.variants()["effect_allele"].to_list() == ["G", "A", "T", "T"]
+        assert genotypes.variants()["effect"].to_list() == ["G", "A", "T", "T"]
         assert genotypes.ids == ["a", "b", "c"]
 
 

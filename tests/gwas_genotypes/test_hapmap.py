@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 
-from fedq.gwas.genotypes import open_genotypes
+from fedq.gwas.genotypes.sets import open_genotypes
 from fedq_scenarios.genotyped import MISSING
 
 PCS = [f"PC{number}" for number in range(1, 6)]

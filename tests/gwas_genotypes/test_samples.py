@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedq.errors import FedqError
-from fedq.gwas.genotypes import open_genotypes
-from fedq.gwas.regression_check import describe
-from fedq.gwas.samples import read_cohort
+from fedq.gwas.check import describe_genotypes
+from fedq.gwas.genotypes.sets import open_genotypes
+from fedq.gwas.samples.cohort import read_cohort
 
 FIRST = np.arange(60) == 0
 
@@ -163,8 +163,13 @@ def test_a_site_covariate_that_nobody_has_is_a_mistake(make_world):
 def test_the_check_shows_how_a_folder_is_read(world):
     world.copies[0] = 0
     job = world.job(trait="ill", model="logistic", covariates=["age"])
-    text = describe(world.write()["a"], job.task, world.folder / "dropped.tsv")
+    text = describe_genotypes(world.write()["a"], job.task, world.folder / "dropped.tsv")
     assert (world.folder / "dropped.tsv").read_text().count("few_carriers") == 1
     assert f"{(world['ill'] == 2).sum()} cases (coded '2')" in text
     assert "Usable variants: 3 of 4\n  dropped as few_carriers: 1" in text
-    assert f"G against A, frequency {world.copies[1].mean() / 2:.4f}, 60 calls" in text
+    assert text.splitlines()[-3].split()[-4:] == [
+        "G",
+        "A",
+        f"{world.copies[1].mean() / 2:.7g}",
+        "60",
+    ]

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from fedq.errors import FedqError
-from fedq.gwas import regression_steps
-from fedq.gwas.regression_analysis import t_neg_log_10_p
+from fedq.gwas.regression import steps as regression_steps
+from fedq.gwas.significance import t_neg_log_10_p
 from fedq_scenarios.genotyped import MISSING, draw, lose_calls, write_cohorts
 
 MODELS = pytest.mark.parametrize(("model", "trait"), [("linear", "y"), ("logistic", "ill")])

@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 import pytest
 
-from fedq.gwas.dialects import ROLES
+from fedq.gwas.faults import Fault
 from fedq.gwas.settings import MetaTask
-from fedq.gwas.variants import Fault
+from fedq.gwas.sumstats.dialects import ROLES
 from fedq_scenarios.bench.meta_peer import measure
 from support.command import fedq
 

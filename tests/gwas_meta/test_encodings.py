@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from fedq.errors import Rejected
+from fedq.gwas.census.lists import KeyList, Names
 from fedq.gwas.fixed_point import Scale
-from fedq.gwas.lists import KeyList, Names, decode
-from fedq.gwas.results import chi2_neg_log_10_p
+from fedq.gwas.significance import chi2_neg_log_10_p
+from fedq.gwas.wire import decode
 
 
 @given(

@@ -5,7 +5,8 @@ from polars.testing import assert_frame_equal
 from scipy import stats
 
 from fedq.errors import FedqError
-from fedq.gwas import meta_site, variants
+from fedq.gwas import variants
+from fedq.gwas.meta import site as meta_site
 
 SWAPPED = {"A1": "A2", "A2": "A1", "BETA": -pl.col("BETA"), "EAF": 1 - pl.col("EAF")}
 COMPLEMENT = pl.col("A1", "A2").replace(list("ACGT"), list("TGCA"))

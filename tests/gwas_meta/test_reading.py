@@ -6,11 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fedq.errors import FedqError
-from fedq.gwas import delimited
-from fedq.gwas.check import describe
-from fedq.gwas.screening import screen
+from fedq.gwas.check import describe_sumstats
+from fedq.gwas.meta.screening import screen
 from fedq.gwas.settings import MetaTask
-from fedq.gwas.sumstats import mapping_path, read_sumstats
+from fedq.gwas.sumstats import delimited
+from fedq.gwas.sumstats.reader import mapping_path, read_sumstats
 from support.command import fedq
 
 CLEAN = """SNP,CHR,BP,A1,A2,EAF,BETA,SE,N
@@ -198,7 +198,7 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, text, data):
         content[at : at + data.draw(st.integers(0, 4))] = data.draw(PIECES)
     (path := tmp_path / "cohort").write_bytes(content)
     try:
-        assert "Usable variants" in describe(path, MetaTask(), tmp_path / "dropped.tsv")
+        assert "Usable variants" in describe_sumstats(path, MetaTask(), tmp_path / "dropped.tsv")
     except FedqError as error:
         assert str(path) in str(error)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedq.errors import FedqError
-from fedq.gwas.genotypes_blocks import pack
+from fedq.gwas.genotypes.blocks import pack
 from fedq.tables import read_table
 from support.command import fedq
 from support.tables import make_job, train

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import betaincinv
 
-from fedq.gwas.results import GENOME_WIDE
+from fedq.gwas.significance import GENOME_WIDE
 from fedq_aggregator.report.markup import Markup, card, join, section, table, tag
 from fedq_aggregator.report.plot import HALF, WIDE, Axis, Floats, Plot, spoken
 from fedq_aggregator.report.records import Run

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from fedq.gwas.genotypes import open_genotypes
-from fedq.gwas.regression_data import SiteData
-from fedq.gwas.results import GENOME_WIDE, neg_log_10_p
-from fedq.gwas.samples import read_cohort
+from fedq.gwas.genotypes.sets import open_genotypes
+from fedq.gwas.regression.data import SiteData
+from fedq.gwas.samples.cohort import read_cohort
 from fedq.gwas.settings import GwasTask
+from fedq.gwas.significance import GENOME_WIDE, neg_log_10_p
 from fedq.settings import convert, read_toml
 from fedq_scenarios.genotyped import draw, lose_calls, snps, write_cohorts
 from fedq_scenarios.local import api
@@ -46,7 +46,7 @@ def run(out: Path) -> None:
         print(_row(name, summary["people"][name], results, planted))
     print(_row("together", sum(summary["people"].values()), together, planted))
     print(
-        f"\nEach cohort ran as a process of its own, and the coordinator saw only sums over all "
+        f"\nEach cohort ran as a process of its own, and the aggregator saw only sums over all "
         f"{len(COHORTS)}. Inflation λ is {summary['lambda']:.3f}.\n"
         f"Results: {out / 'results.tsv'}\nPlots: fedq report {out}"
     )

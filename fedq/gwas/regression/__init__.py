@@ -1,0 +1,1 @@
+"""A GWAS on genotypes: the `analysis` asks for `steps`, which each site's `model` answers."""

@@ -1,0 +1,1 @@
+"""Whom a site analyses, with their trait and covariates. `cohort` puts it together."""

@@ -1,0 +1,1 @@
+"""Reading summary statistics: `delimited` finds the fields, `dialects` their roles."""
