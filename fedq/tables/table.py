@@ -1,6 +1,7 @@
 """A table's cells, as text or as numbers. Errors name the row and the column, never the value."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +21,14 @@ _NUMBER = r"^[+-]?(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)?([{mark}]\d*)?([eE][+-
 _OTHER_MARK = {".": ",", ",": "."}
 
 
+class Row(IntEnum):
+    """A table holds only the filled ones. Other programs skip empty lines, but not empty cells."""
+
+    FILLED = 0
+    EMPTY_CELLS = 1
+    EMPTY_LINE = 2
+
+
 @dataclass(frozen=True)
 class Cells:
     """One column. A cell is a number, text, or missing; yes and true are 1, no and false 0."""
@@ -31,12 +40,20 @@ class Cells:
 class Table:
     """Columns are found by name in any letter case. `names` has the file's own spellings."""
 
-    def __init__(self, path: Path, frame: pl.DataFrame, row_numbers: NDArray[np.int64]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        frame: pl.DataFrame,
+        row_numbers: NDArray[np.int64],
+        layout: NDArray[np.int8] | None = None,
+    ) -> None:
         self.path = path
         self.names = tuple(frame.columns)
         self.rows = frame.height
         # As a spreadsheet would number them, with titles and blank rows counted.
         self.row_numbers = row_numbers
+        # What each row of the file is, from below the header to the last one that is filled.
+        self.layout = np.full(self.rows, Row.FILLED, np.int8) if layout is None else layout
         self._frame = frame
         self._by_key = {name_key(name): name for name in self.names}
         self._cells: dict[str, Cells] = {}
@@ -52,8 +69,11 @@ class Table:
         return f"{self.path}, row {self.row_numbers[rows.argmax()]}, column `{name}`"
 
     def text(self, name: str) -> list[str | None]:
-        """Cells as written, so that 007 keeps its zeros. Missing ones are None."""
+        """Trimmed cells, in which 007 keeps its zeros. Missing ones are None."""
         return _tidy(self._series(name)).to_list()
+
+    def verbatim(self, name: str) -> list[str]:
+        return self._series(name).cast(pl.String).fill_null("").to_list()
 
     def distinct(self, name: str) -> tuple[list[str], NDArray[np.int64]]:
         """The column's different cells, and each row's index among them; -1 where missing."""

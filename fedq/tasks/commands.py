@@ -1,6 +1,5 @@
 """`fedq predict` and `fedq score-file`."""
 
-import csv
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,17 +17,20 @@ def predict(
     data: Annotated[
         Path, typer.Argument(metavar="DATA", help="A table, or a folder of genotypes.")
     ],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Print this column of DATA too. It can be repeated."),
+    ] = None,
 ) -> None:
     """Apply a trained model to a table, and print a CSV row for each of its rows.
 
-    Example: fedq predict results patients.csv > predictions.csv
+    Example: fedq predict results patients.csv --keep patient_id > predictions.csv
     """
+    from fedq.tasks import predictions
     from fedq.tasks.model import load
 
-    columns = load(folder).predict(data)
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(zip(*(map(_inert, c.tolist()) for c in columns.values()), strict=True))
+    model = load(folder)
+    predictions.predict(model.schema, model.weights, data, keep or ()).write_csv(sys.stdout)
 
 
 @app.command()
@@ -46,9 +48,3 @@ def score_file(
     from fedq.tasks.model import load
 
     sys.stdout.write(load(folder).score_file(genotypes))
-
-
-def _inert(value: object) -> object:
-    """A label comes from another site's table, and a spreadsheet must not run it as a formula."""
-    risky = isinstance(value, str) and value[:1] in "=+-@" and value.strip("+-.0123456789")
-    return f"'{value}" if risky else value

@@ -49,7 +49,7 @@ class Exam(msgspec.Struct, frozen=True):
     @property
     def sensitivity(self) -> float:
         """Of the count, the loss and the hits, a patient moves each by 1; the histogram too."""
-        return math.sqrt(2 + (self.schema.link != "identity") + (self.schema.target.width == 2))
+        return math.sqrt(2 + (self.schema.link != "identity") + (len(self.schema.labels) == 2))
 
     def tally(self, examples: Examples) -> Floats:
         """The count, the loss, the hits, and for two classes their histograms."""
@@ -67,10 +67,10 @@ class Exam(msgspec.Struct, frozen=True):
         totals = [shares.sum(), shares @ (losses * self._slope - self._offset)]
         if network.link != "identity":
             totals.append(shares @ (2.0 * metrics.row_hits(scores, examples.targets) - 1))
-        if self.schema.target.width == 2:
+        if len(self.schema.labels) == 2:
             size = len(self._edges) + 1
             totals += list(
-                np.bincount(bins + size * (examples.targets[:, -1] == 1), shares, 2 * size)
+                np.bincount(bins + size * metrics.is_second(examples.targets), shares, 2 * size)
             )
         return np.array(totals)
 
@@ -80,7 +80,7 @@ class Exam(msgspec.Struct, frozen=True):
         found = {"loss": metrics.in_target_units(self.schema, loss)}
         if self.schema.link != "identity":
             found["accuracy"] = float(np.clip((totals[2] / count + 1) / 2, 0, 1))
-        if self.schema.target.width == 2:
+        if len(self.schema.labels) == 2:
             found |= metrics.auc(*totals[3:].reshape(2, -1))
         return found
 

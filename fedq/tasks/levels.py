@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 MAX_LEVEL_BYTES = 120
 BUCKETS = 512
+SPARE_BUCKETS = 24  # A noised category keeps this many beyond those that are clearly in use.
+# The class of every label that the privacy noise hid.
+OTHER = "(other)"
 _ENOUGH_TO_JUDGE = 20  # Rows.
 
 BINARY_WORDS = (

@@ -32,6 +32,10 @@ def log_odds(scores: Floats) -> Floats:
     return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
 
+def is_second(targets: Floats) -> NDArray[np.bool_]:
+    return np.asarray(targets[:, min(1, targets.shape[1] - 1)] == 1)
+
+
 def auc(negatives: Floats, positives: Floats) -> dict[str, float]:
     """From each class's counts at rising scores. With one class there is none."""
     if min(negatives.sum(), positives.sum()) <= 0:
@@ -58,8 +62,8 @@ def measure_scores(schema: Schema, scores: Floats, examples: Examples) -> dict[s
         spread = float(examples.targets.var(dtype=np.float64))
         return metrics | ({"r2": 1 - loss / spread} if spread else {})
     metrics["accuracy"] = float(row_hits(scores, examples.targets).mean())
-    if schema.target.width == 2:
+    if len(schema.labels) == 2:
         _, ranks = np.unique(log_odds(scores), return_inverse=True)
-        positive = examples.targets[:, -1]
-        metrics |= auc(weighted_counts(ranks, 1 - positive), weighted_counts(ranks, positive))
+        positive = is_second(examples.targets)
+        metrics |= auc(weighted_counts(ranks, ~positive), weighted_counts(ranks, positive))
     return metrics

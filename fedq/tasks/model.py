@@ -2,20 +2,18 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from fedq.contract import Weights
 from fedq.errors import FedqError
 from fedq.runtime.exports import replace_file
-from fedq.tasks.network import Floats, Network
 from fedq.tasks.schema import Schema, read_schema
 from fedq.tasks.sources import read_source
 
@@ -36,14 +34,14 @@ class Model:
             raise FedqError(f"{self.source} has weights that do not match its metadata.")
         return schema
 
-    def predict(self, path: Path | str) -> dict[str, NDArray[Any]]:
-        """Columns by name, a row for each of the table's: `prediction`, then any probabilities."""
-        schema = self.schema
-        source = read_source(path)
-        network = Network(self.weights, schema.link)
-        scores = network.scores(schema.inputs(source)).astype(np.float64)
-        ids = {"IID": np.array(source.cohort.ids)} if source.genotypes else {}
-        return ids | self._read(network, scores)
+    def predict(self, path: Path | str, keep: Sequence[str] = ()) -> dict[str, NDArray[Any]]:
+        """Columns by name: the table's own that `keep` names, `prediction`, and any probabilities.
+
+        They have a row for each of the table's. Where all its cells are empty, that is NaN or None.
+        """
+        from fedq.tasks.predictions import predict  # It reads a table, which a study never does.
+
+        return predict(self.schema, self.weights, path, keep).columns
 
     def score_file(self, genotypes: Path | str | None = None) -> str:
         """A polygenic model's weights, as `plink2 --score FILE header cols=+scoresums` takes them.
@@ -62,29 +60,11 @@ class Model:
         rows = zip(listed.keys, listed.names, listed.alleles, strict=True)
         return "ID\tALLELE\tWEIGHT\n" + "".join(f"{n}\t{a}\t{by_key[k]:.8g}\n" for k, n, a in rows)
 
-    def _read(self, network: Network, scores: Floats) -> dict[str, NDArray[Any]]:
-        schema = self.schema
-        target = schema.target
-        if target.levels is None:
-            return {"prediction": scores[:, 0] * target.scale + target.center}
-        chances = network.activate(scores)
-        labels = _typed(target.levels)
-        if schema.link == "logistic":
-            return {"prediction": labels[(scores[:, 0] > 0) * 1], "probability": chances[:, 0]}
-        by_label = {f"probability_{name}": chances[:, i] for i, name in enumerate(target.levels)}
-        return {"prediction": labels[scores.argmax(axis=1)], **by_label}
-
     def save(self, folder: Path | str) -> None:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         data = safetensors.numpy.save(self.weights, dict(self.metadata) or None)
         replace_file(folder / MODEL_FILE, lambda draft: draft.write_bytes(data))
-
-
-def _typed(labels: tuple[str, ...]) -> NDArray[Any]:
-    """Whole numbers as integers, so that predictions compare equal to a column of them."""
-    whole = all(label.removeprefix("-").isdecimal() and len(label) < 16 for label in labels)
-    return np.array([int(label) for label in labels] if whole else labels)
 
 
 def load(folder: str | os.PathLike[str]) -> Model:

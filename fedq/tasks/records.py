@@ -13,7 +13,7 @@ from fedq.job import Job
 from fedq.job import table_task as table_task
 from fedq.names import name_key
 from fedq.tasks.holdout import held_out
-from fedq.tasks.levels import are_levels, is_serial, level_key
+from fedq.tasks.levels import OTHER, are_levels, is_serial, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Schema, column_difference
@@ -29,7 +29,6 @@ _ID_NAME = re.compile(
     r"|((first|last|full|sur|family|given)[\W_]*)?name|pseudonym|unnamed: \d+"
 )
 _GROUP_NAME = re.compile("name|^#?fid|family|site|cent(re|er)|hospital|study|batch")
-_RARE_LABEL = "a label that the noise hid, and that task.labels does not state,"
 
 
 class Records:
@@ -66,22 +65,7 @@ class Records:
     def split(self, schema: Schema) -> tuple[Examples, Examples]:
         """The rows to train on, and those held out."""
         examples, usable = schema.examples(self.source)
-        # Under DP a class that is too rare to be found through the noise is left out instead.
-        certain = not self._job.private or self._task.stated_labels
-        strange = self._labelled & ~usable
-        if certain and strange.any():
-            raise FedqError(
-                f"{self.table.where(self._task.target, strange)}: the model has no such label. "
-                "It has those in task.labels, or else those of the sites that began the job.",
-                "Correct the cell, or list every class in task.labels.",
-            )
-        for why, rows in (("no target", ~self._labelled), (_RARE_LABEL, strange)):
-            if rows.any():
-                log.warning(
-                    f"rows with {why} are left out",
-                    rows=int(rows.sum()),
-                    table=str(self.table.path),
-                )
+        self._check_labels(schema, examples, usable)
         examples = Examples(examples.inputs, examples.targets, self.patients)
         columns = self.target, *sorted(self._columns)
         held = held_out(self._job.evaluation.holdout, self.source, self._task.id, columns)
@@ -101,13 +85,32 @@ class Records:
             )
         most = 2 if schema.link == "logistic" else MAX_LEVELS
         labels_fit = schema.link == "identity" or 2 <= schema.target.width <= most
-        if not (schema.describes(self._task) and labels_fit):
+        # Under labels of the aggregator's choosing, a failure would tell which ones are here.
+        if not (schema.describes(self._task) and schema.has_labels_of(self._task) and labels_fit):
             raise FedqError("The aggregator sent another model than the job describes.")
         schema.check_size()
 
     def holds_levels(self, name: str) -> bool:
         """As opposed to IDs, dates, free text or measurements."""
         return are_levels(self.table, name, vouched=name in {self.target, *self._categories})
+
+    def _check_labels(self, schema: Schema, examples: Examples, usable: NDArray[np.bool_]) -> None:
+        strange = self._labelled & ~usable
+        # Under DP no one row may stop the site, unless it breaks the job's own list.
+        if strange.any() and (self._task.stated_labels or not self._job.private):
+            raise FedqError(
+                f"{self.table.where(self._task.target, strange)}: the model has no such label. "
+                "It has those in task.labels, or else those of the sites that began the job.",
+                "Correct the cell, or list every class in task.labels.",
+            )
+        other = examples.targets[:, len(schema.labels) :] if schema.labels else np.zeros(0)
+        for event, rows in (
+            ("rows with no target are left out", ~self._labelled),
+            ("rows with a label that the model lacks are left out", strange),
+            (f"rows with rare labels train the class {OTHER}; task.labels can name them", other),
+        ):
+            if rows.any():
+                log.warning(event, rows=int(rows.sum()), table=str(self.table.path))
 
     def _check_offered(self, *names: str) -> None:
         for name in names:

@@ -13,7 +13,7 @@ from fedq.contract import Weights
 from fedq.errors import FedqError
 from fedq.names import name_key
 from fedq.settings import NonNegative
-from fedq.tasks.levels import bucket, level_key
+from fedq.tasks.levels import OTHER, SPARE_BUCKETS, bucket, level_key, spelling
 from fedq.tasks.network import Examples, Floats, Link, tensor_shapes
 from fedq.tasks.panel import GENOTYPES, Panel
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS, Hidden, TableTask
@@ -53,20 +53,31 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
             reach = NOISED_REACH if self.noised else _REACH
             out[:, 0] = self.standardise(self._numbers(table), reach)
             return
+        if not self.noised:  # Or whether a site fails would tell which levels it has.
+            self.check_coding(table)
         texts, codes = table.distinct(self.name)
-        keys = [f"#{bucket(text)}" if self.noised else level_key(text) for text in texts]
-        found = _look_up(keys, [level_key(level) for level in self.levels])[codes]
-        if len(set(keys)) > 1 and (found < 0).all() and not self.noised:
+        found = _look_up(self._keys(texts), [level_key(level) for level in self.levels])[codes]
+        out[found >= 0, found[found >= 0]] = 1
+
+    def check_coding(self, table: "Table") -> None:
+        """Refuses a category that is coded in another way, and so would count as missing."""
+        if self.levels is None or len(self.levels) <= SPARE_BUCKETS * self.noised:
+            return
+        keys = set(self._keys(table.distinct(self.name)[0]))
+        if len(keys) > 1 and keys.isdisjoint(map(level_key, self.levels)):
+            shown = "" if self.noised else f": {', '.join(self.levels[:10])}"
             raise FedqError(
                 f"{table.path}: column `{self.name}` has none of the model's levels.",
-                f"Code it as the other sites do: {', '.join(self.levels[:10])}.",
+                f"Empty it, or code it as the sites that trained the model do{shown}.",
             )
-        out[found >= 0, found[found >= 0]] = 1
 
     def standardise(self, numbers: Floats, reach: float = _REACH) -> Floats:
         with np.errstate(over="ignore"):
             scaled = np.clip((numbers - self.center) / self.scale, -reach, reach)
         return np.where(np.isnan(scaled), 0.0, scaled)
+
+    def _keys(self, texts: list[str]) -> list[str]:
+        return [f"#{bucket(text)}" if self.noised else level_key(text) for text in texts]
 
     def _numbers(self, table: "Table") -> Floats:
         cells = table.cells(self.name)
@@ -110,6 +121,12 @@ class Schema(msgspec.Struct, frozen=True):
         return (inputs, *self.hidden, outputs)
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """Those that name a class of their own. `OTHER` follows them, if the model has it."""
+        levels = self.target.levels or ()
+        return levels[:-1] if self.target.noised and levels[-1:] == (OTHER,) else levels
+
+    @property
     def variant_count(self) -> int:
         return len(self.variants.keys) if self.variants else 0
 
@@ -131,6 +148,9 @@ class Schema(msgspec.Struct, frozen=True):
         have = (self.kind, self.target.name, self.hidden, self.link != "identity")
         kind = task.__struct_config__.tag
         return have == (kind, name_key(task.target), task.hidden_layers, task.classifies)
+
+    def has_labels_of(self, task: TableTask) -> bool:
+        return tuple(map(spelling, task.stated_labels)) in ((), self.target.levels)
 
     def check_size(self) -> None:
         count = sum(math.prod(shape) for shape in tensor_shapes(self.sizes).values())
@@ -172,6 +192,8 @@ class Schema(msgspec.Struct, frozen=True):
                 f"{' nor '.join(target.levels)}.",
                 "Use the same two labels at every site, and state them as task.labels.",
             )
+        if self.labels != target.levels:
+            found[(found < 0) & (codes >= 0)] = len(self.labels)
         one_hot = found[:, None] == np.arange(int(binary), target.width)
         return Examples(inputs, one_hot.astype(np.float32)), found >= 0
 

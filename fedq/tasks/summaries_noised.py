@@ -11,7 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedq.errors import FedqError
-from fedq.tasks.levels import BINARY_WORDS, COMMON_LEVELS, as_number, bucket, in_order, level_key
+from fedq.tasks.levels import (
+    BINARY_WORDS,
+    COMMON_LEVELS,
+    SPARE_BUCKETS,
+    as_number,
+    bucket,
+    in_order,
+    level_key,
+)
 from fedq.tasks.network import Floats
 from fedq.tasks.probes import (
     EDGES,
@@ -37,7 +45,6 @@ Inquiry = Generator[NoisedProbe, Counts | None, Column]
 
 # Among thousands of empty bins some look full by chance, so odd magnitudes need more evidence.
 _DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
-_SPARE_LEVELS = 24
 
 
 def feature(name: str, weight: float, numeric: bool = False) -> Inquiry:
@@ -110,7 +117,7 @@ def category(name: str, weight: float) -> Inquiry:
     if counts is None:
         return Column(name, levels=(), noised=True)
     clear = int((counts.values > 4 * counts.noise).sum())
-    fullest = np.argsort(-counts.values)[: min(clear + _SPARE_LEVELS, MAX_LEVELS)]
+    fullest = np.argsort(-counts.values)[: min(clear + SPARE_BUCKETS, MAX_LEVELS)]
     return Column(name, levels=tuple(f"#{index}" for index in sorted(fullest)), noised=True)
 
 

@@ -12,7 +12,7 @@ from fedq.job import Job, table_task
 from fedq.names import name_key
 from fedq.tasks.budget import Budget
 from fedq.tasks.evaluation import Evaluator
-from fedq.tasks.levels import level_key, spelling
+from fedq.tasks.levels import OTHER, level_key, spelling
 from fedq.tasks.messages import Description, Preparation, decode, roles
 from fedq.tasks.model import parse_model
 from fedq.tasks.network import initial_weights
@@ -20,6 +20,10 @@ from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.polygenic import choose_panel
 from fedq.tasks.preparation import Preparer
 from fedq.tasks.schema import Column, Schema, column_difference
+from fedq.tasks.settings import MAX_LEVELS
+
+# `OTHER` is rare if it is there at all, so it starts unlikely, and noise alone will not raise it.
+_OTHER_BIAS = -4.0
 
 
 def study(context: StudyContext) -> Study:
@@ -31,6 +35,8 @@ def study(context: StudyContext) -> Study:
         sites = None if len(agreed) == len(context.profiles) else tuple(agreed)
         schema = yield from _prepare(Preparer(job, sites), agreed, features, samples)
         weights = initial_weights(schema.sizes)
+        if schema.link == "softmax":
+            weights["bias"][len(schema.labels) :] = _OTHER_BIAS
     else:
         schema, weights = _resume(job, context.earlier_model, features)
     clip, learning_rate = Budget(job).clip_and_learning_rate(schema, list(samples.values()))
@@ -95,7 +101,7 @@ def _prepare(
 
 def _target(job: Job, columns: Mapping[str, Column]) -> Column:
     task = table_task(job)
-    name, stated = name_key(task.target), _stated_labels(job)
+    name, stated = name_key(task.target), tuple(map(spelling, task.stated_labels))
     if not task.classifies:
         return columns[name]
     binary = job.kind == "logistic"
@@ -107,11 +113,11 @@ def _target(job: Job, columns: Mapping[str, Column]) -> Column:
             f"but `{name}` has these: {', '.join(labels)}.",
             "Check task.target and task.labels, and that every site codes the labels alike.",
         )
+    if job.private and not (stated or binary):
+        # A site cannot say that a label was missed without giving its patients away.
+        named = [label for label in labels if label != OTHER][: MAX_LEVELS - 1]
+        return Column(name, levels=(*named, OTHER), noised=True)
     return Column(name, levels=labels) if stated else columns[name]
-
-
-def _stated_labels(job: Job) -> tuple[str, ...]:
-    return tuple(map(spelling, table_task(job).stated_labels))
 
 
 def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema, Weights]:
@@ -130,6 +136,6 @@ def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema
             f"Compared with the sites' columns, the earlier model {odd}.",
             "Name its columns in task.features, or start afresh.",
         )
-    if _stated_labels(job) not in ((), schema.target.levels):
+    if not schema.has_labels_of(task):
         raise FedqError("The earlier model has other labels.", "Leave out task.labels.")
     return schema, model.weights

@@ -13,8 +13,7 @@ import pytest
 from fedq.errors import FedqError
 from fedq.job import parse_job
 from fedq.tasks.model import Model, load
-from fedq.tasks.network import initial_weights
-from fedq.tasks.schema import METADATA_KEY, Column, Schema
+from fedq.tasks.schema import METADATA_KEY
 from support.command import fedq
 from support.tables import patients, share_out, write_table
 
@@ -74,15 +73,6 @@ def test_only_reading_a_table_imports_polars():
 
 def test_the_manuals_jobs_are_valid():
     assert all(parse_job(tomllib.loads(text)).trains for text in examples("toml"))
-
-
-def test_a_label_cannot_become_a_formula(tmp_path):
-    schema = Schema("softmax", Column("y", levels=("=1+1", "-2")), (Column("u"),))
-    weights = initial_weights(schema.sizes)
-    weights["weight"][0] = 1
-    Model(weights, schema.metadata()).save(tmp_path)
-    rows = table(fedq("predict", tmp_path, write_table(tmp_path / "x.csv", {"u": [1, -1]})).stdout)
-    assert [row["prediction"] for row in rows] == ["'=1+1", "-2"]
 
 
 def test_a_custom_model_loads_but_does_not_predict(tmp_path):

@@ -183,6 +183,16 @@ def test_a_model_may_read_no_other_column(federation, tmp_path):
             sites["a"].learner(encode(Preparation(msgspec.structs.replace(schema, **change))))
 
 
+def test_stated_labels_are_not_the_aggregators_to_change(federation, tmp_path):
+    """Or it could drop one, and learn from a site's failure that a patient there has it."""
+    job = make_job("softmax", dp=True, task={"labels": [0, 1, 2]})
+    start, sites = federation.run(job, share_out(tmp_path, patients()))
+    fewer = Column("y", levels=("0", "1"))
+    schema = msgspec.structs.replace(read_schema(start.metadata), target=fewer)
+    with pytest.raises(FedqError, match="another model"):
+        sites["a"].learner(encode(Preparation(schema)))
+
+
 @pytest.mark.parametrize("rows", [1, 30])
 def test_one_patient_moves_a_noised_answer_by_at_most_one(tmp_path, rows):
     table = read_table(write_table(tmp_path / "a.csv", {"u": [1e9] * rows, "y": ["severe"] * rows}))

@@ -82,6 +82,27 @@ def test_softmax_learns_text_labels_from_a_text_category(federation, tmp_path, d
     assert ("North" in str(trained.model.metadata)) == (not dp)
 
 
+def test_a_class_that_the_noise_hides_keeps_its_rows_and_its_probability(federation, tmp_path):
+    random = np.random.default_rng(0)
+    y = random.permutation(np.repeat([0, 1, 7], [1490, 1490, 20]))
+    columns = {f"x{i}": random.normal(size=3000) + 4 * (y == i) for i in (1, 7)} | {"y": y}
+    paths, whole = share_out(tmp_path, columns), write_table(tmp_path / "all.csv", columns)
+    trained = train(federation, make_job("softmax", dp=True), paths)
+    assert trained.model.schema.target.levels == ("0", "1", "(other)")
+    assert sum(len(learner.train) for learner in trained.learners.values()) == 3000
+    found = trained.model.predict(whole)
+    other = found["probability_(other)"]
+    assert other[y == 7].mean() > 20 * other[y != 7].mean()
+    assert np.mean(found["prediction"] == y) == pytest.approx(
+        trained.metrics(whole)["accuracy"], abs=0.01
+    )
+    assert trained.metrics(whole)["auc"] > 0.95
+    # Neither a later job, which reuses the labels, nor one that states them, adds a class.
+    for labels, levels in ((None, ("0", "1", "(other)")), ([0, 1, 7], ("0", "1", "7"))):
+        job = make_job("softmax", dp=True, task={"labels": labels}, training={"updates": 1})
+        assert train(federation, job, paths).model.schema.target.levels == levels
+
+
 @pytest.mark.parametrize(("dp", "regression"), [(False, False), (True, False), (False, True)])
 def test_an_mlp_learns_what_no_line_can(federation, tmp_path, dp, regression):
     u, v = np.random.default_rng(0).normal(size=(2, 1500))
