@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from fedq.errors import FedqError
 from fedq.logs import configure_logs
-from fedq_scenarios.outcome import Outcome, read_record
 from fedq_scenarios.progress import progress_bar
+from fedq_scenarios.results.folder import read_record
+from fedq_scenarios.results.outcome import Outcome
 from fedq_scenarios.scenario import Scenario, parse_scenario, read_scenario
 from fedq_scenarios.simulator import recording
 

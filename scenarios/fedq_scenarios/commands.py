@@ -137,10 +137,10 @@ def compare(
     import msgspec
 
     from fedq_scenarios.api import load_scenario
-    from fedq_scenarios.simulator import comparison
+    from fedq_scenarios.simulator import race
 
     with tempfile.TemporaryDirectory() as folder:
-        found = comparison.compare(load_scenario(source, seed), Path(folder), rounds, target_loss)
+        found = race.compare(load_scenario(source, seed), Path(folder), rounds, target_loss)
     if json:
         print(msgspec.json.encode(found).decode())
         return

@@ -1,5 +1,6 @@
 """A scenario file: a job, its sites and their links, what befalls them, and what to expect."""
 
+import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -73,7 +74,7 @@ class SiteSpec(Settings, frozen=True):
             raise FedqError(f"{self.name} has a period_s, but no `online` or `trace` to repeat.")
 
 
-class Incident(Settings, frozen=True):
+class EventSpec(Settings, frozen=True):
     at_s: Seconds
     do: Action
     who: str
@@ -122,7 +123,7 @@ class Scenario(Settings, frozen=True):
     trainer: str | None = None
     generated: Generated = Generated()
     faults: Faults = Faults()
-    events: tuple[Incident, ...] = ()
+    events: tuple[EventSpec, ...] = ()
     expect: Expect = Expect()
 
     def __post_init__(self) -> None:
@@ -157,6 +158,16 @@ class Scenario(Settings, frozen=True):
             for number in range(1, site.count + 1)
         ]
 
+    @property
+    def inputs(self) -> list[Path]:
+        """The user's own files that it reads."""
+        named = [path for site in self.sites for path in (site.data, site.trace)]
+        return [Path(path) for path in (*named, self.trainer) if path]
+
+    def chance(self, *purpose: object) -> random.Random:
+        """A stream of its own for each purpose, so that one change leaves the others alone."""
+        return random.Random(repr((self.seed, *purpose)))
+
     def _outages(self, site: SiteSpec) -> float:
         spells = 1 / (site.link.up_s + site.link.down_s) if site.link else 0
         windows = len(site.online or "1") / site.period_s if site.period_s else 0
@@ -168,7 +179,7 @@ class Scenario(Settings, frozen=True):
         )
 
 
-def _check_event(event: Incident, names: list[str]) -> None:
+def _check_event(event: EventSpec, names: list[str]) -> None:
     if event.who not in (*names, *_ACTIONS_ON):
         raise FedqError(
             f"The event at {event.at_s:g} s befalls {event.who!r}, which is not in the scenario.",

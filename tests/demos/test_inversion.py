@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedq.privacy.noise import Noise
-from fedq_scenarios.demos.inversion import BATCH, rebuild_records, recover_sites
+from fedq_scenarios.demos.inversion.story import BATCH, rebuild_records, recover_sites
 from support.command import fedq
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "demos.md").read_text("utf-8")

@@ -1,12 +1,14 @@
 import random
 import socket
 from collections import Counter
+from functools import partial
 
 import pytest
 
 from fedq.protocol.transfer import BLOCK_BYTES, MAX_WINDOW_BYTES, Sender, Source
-from fedq_scenarios.live.proxy import Mishaps, proxies
+from fedq_scenarios.live.proxy import proxies
 from fedq_scenarios.scenario import Faults
+from fedq_scenarios.schedule.faults import delays_s
 
 PING = b"\xc0\0"
 
@@ -30,8 +32,8 @@ def ends():
 def test_only_whole_publishes_are_lost_repeated_and_reordered(ends):
     link, party, broker = ends
     faults = Faults(loss=0.2, repeat=0.2, reorder=0.2)
-    link.mishaps, twin = (Mishaps(faults, random.Random(1), speed=1e4) for _ in range(2))
-    copies = Counter({n: len(twin.delays_s()) for n in range(200)})
+    link.delays_s, twin = (partial(delays_s, faults, random.Random(1), 1e4) for _ in range(2))
+    copies = Counter({n: len(twin()) for n in range(200)})
     party.sendall(b"".join(publish(n) + PING for n in range(200)))
     stream, numbers, pings = broker.makefile("rb"), [], 0
     while pings < 200 or len(numbers) < copies.total():

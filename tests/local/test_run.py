@@ -286,7 +286,7 @@ def test_each_party_can_be_killed_and_started_again():
         until(lambda: federation.poll() or len(landed()) > before + 1)
 
     with LocalFederation(plan, Path("out")) as federation:
-        with pytest.raises(FedqError, match="Another `fedq run`"):
+        with pytest.raises(FedqError, match="Another fedq is using"):
             LocalFederation(plan, Path("out")).__enter__()
         federation.start()
         carries_on()

@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from fedq_scenarios.scenario import library, read_scenario
-from fedq_scenarios.schedule import windows
+from fedq_scenarios.schedule.windows import windows
 from fedq_scenarios.simulator.recording import simulate as record
 from support.simulated import custom_job, simulate, summary_of
 

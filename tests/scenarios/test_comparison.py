@@ -10,22 +10,22 @@ from fedq_scenarios.simulator import baselines
 from support.command import fedq
 
 
-def client(value, samples, train_s, windows=((0, math.inf),), model_bytes=0):
+def site(value, samples, train_s, windows=((0, math.inf),), model_bytes=0):
     spec = SiteSpec("s", train_s=train_s, latency_s=0, bytes_per_s=100)
     fit = lambda model: np.full_like(model, value)  # noqa: E731
-    return baselines.Client(spec, samples, fit, list(windows), model_bytes, random.Random(0))
+    return baselines.Site(spec, samples, fit, list(windows), model_bytes, random.Random(0))
 
 
 def test_a_baselines_transfer_resumes_across_outages():
-    assert client(0, 1, 0, [(10, 13), (50, 99)], model_bytes=200).returns_s(0) == 51
+    assert site(0, 1, 0, [(10, 13), (50, 99)], model_bytes=200).returns_s(0) == 51
 
 
 def test_each_baseline_follows_its_own_rule():
-    clients, start = [client(1, 1, 10), client(2, 3, 10), client(9, 4, 100)], np.zeros(1)
+    sites, start = [site(1, 1, 10), site(2, 3, 10), site(9, 4, 100)], np.zeros(1)
     for versions, (time_s, value) in (
-        (baselines.wait_for_all(clients, start, 0), (100, 43 / 8)),
-        (baselines.with_deadline(clients, start, 0, 20, 2), (20, 7 / 4)),
-        (baselines.fedbuff(clients, start, 0, 2), (10, 7 / 4)),
+        (baselines.wait_for_all(sites, start, 0), (100, 43 / 8)),
+        (baselines.with_deadline(sites, start, 0, 20, 2), (20, 7 / 4)),
+        (baselines.fedbuff(sites, start, 0, 2), (10, 7 / 4)),
     ):
         at_s, model = next(versions)
         assert (at_s, model[0]) == (pytest.approx(time_s, rel=0.1), pytest.approx(value))

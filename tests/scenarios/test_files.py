@@ -7,8 +7,9 @@ from hypothesis import given
 
 from fedq.errors import FedqError
 from fedq_scenarios.scenario import library, parse_scenario, read_scenario
-from fedq_scenarios.schedule import steps, windows
-from fedq_scenarios.traces import read_trace
+from fedq_scenarios.schedule.agenda import steps
+from fedq_scenarios.schedule.traces import read_trace
+from fedq_scenarios.schedule.windows import windows
 from support.fuzz import changed_anywhere
 
 GOOD = {

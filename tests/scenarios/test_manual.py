@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fedq_scenarios.generate import site_data
+from fedq_scenarios.generated.cohorts import site_data
 from fedq_scenarios.scenario import parse_scenario
 from support.command import FEDQ
 

@@ -36,9 +36,9 @@ def secure_sum() -> None:
 
     Example: fedq demo secure-sum
     """
-    from fedq_scenarios.demos import secure_sum
+    from fedq_scenarios.demos.secure_sum import story
 
-    secure_sum.run()
+    story.run()
 
 
 @demo.command()
@@ -49,9 +49,9 @@ def inversion(
 
     Example: fedq demo inversion
     """
-    from fedq_scenarios.demos import inversion
+    from fedq_scenarios.demos.inversion import story
 
-    inversion.run(seed)
+    story.run(seed)
 
 
 @demo.command()

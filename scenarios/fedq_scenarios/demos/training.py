@@ -21,15 +21,13 @@ from fedq.tasks.model import Model, load
 from fedq.tasks.network import initial_weights
 from fedq.tasks.scoring import Scorer
 from fedq_aggregator.report import write_report
-from fedq_aggregator.results import kept_model, kept_versions
 from fedq_scenarios.demos.folder import start_afresh
 from fedq_scenarios.demos.narration import heading, say, show, table, waiting
-from fedq_scenarios.demos.people import TARGET, People, generate_people
+from fedq_scenarios.generated.people import TARGET, People, generate_people
 from fedq_scenarios.local.federation import LocalFederation, Summary
-from fedq_scenarios.local.preload import start_nursery
+from fedq_scenarios.local.nursery import Nursery
 from fedq_scenarios.local.workspace import Plan
-from fedq_scenarios.outcome import write_log
-from fedq_scenarios.scores import Score
+from fedq_scenarios.results.losses import kept_weights, table_scorer, write_losses
 
 COHORTS = {"north": 2400, "east": 2000, "south": 1600, "west": 1200, "alps": 800, "island": 500}
 SLOW, FLAKY = "alps", "island"
@@ -45,7 +43,7 @@ _COLUMN = 8
 def run(out: Path) -> None:
     start_afresh(out)
     job = parse_job(JOB)
-    with closing(start_nursery(len(COHORTS))) as nursery:
+    with closing(Nursery(len(COHORTS))) as nursery:
         _introduce(job)
         people = generate_people(out / "cohorts", COHORTS, variants=VARIANTS, held_out=HELD_OUT)
         (out / "cohorts" / "job.toml").write_text(tomli_w.dumps(JOB), encoding="utf-8")
@@ -172,18 +170,7 @@ def _compare(federated: Model, people: Mapping[str, People]) -> None:
 
 def _write_losses(out: Path, model: Model, people: Mapping[str, People]) -> None:
     """The report's loss curve, which only a holder of all the data can draw."""
-    sites = [Scorer(model.metadata, each.cohort) for each in people.values()]
-    times = {line["version"]: line["time_s"] for line in read_log(out / "ledger.jsonl")}
-    timeline = read_log(out / "timeline.jsonl")
-    times[0] = next(line["time_s"] for line in timeline if line["event"] == "training")
-    versions = {0: initial_weights(model.schema.sizes)}
+    score = table_scorer((each.cohort for each in people.values()), model.metadata)
     with Store(out / "state") as store:
-        for version in kept_versions(store):
-            kept = kept_model(store, version)
-            versions[version] = kept.layout.split(kept.values)
-    lines = []
-    for version, weights in versions.items():
-        losses = [site.metrics(weights)["loss"] for site in sites]
-        score = Score(fmean(losses, [site.samples for site in sites]), max(losses))
-        lines.append({"version": version, "time_s": times[version], **score._asdict()})
-    write_log(out / "losses.jsonl", lines)
+        versions = {0: initial_weights(model.schema.sizes)} | dict(kept_weights(store))
+    write_losses(out, score, versions.items())

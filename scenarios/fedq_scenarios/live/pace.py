@@ -9,8 +9,8 @@ from fedq.errors import FedqError
 from fedq.job import Job, Timing
 from fedq.provisioning.documents import Document
 from fedq.provisioning.files import read_document
-from fedq_scenarios import schedule
 from fedq_scenarios.scenario import Scenario
+from fedq_scenarios.schedule.windows import windows
 
 MIN_SPEED, MAX_SPEED = 0.01, 1e6
 # In real seconds. Below these, a busy machine would pass for a broken link or an absent site.
@@ -55,8 +55,8 @@ def default_speed(scenario: Scenario) -> float:
     training_s = max(_TRAINING_S, _TRAINING_A_SITE_S * len(sites))
     limits = [min(site.train_s for site in sites) / training_s]
     for site in sites:
-        windows = schedule.windows(scenario, site)
-        if spells := [min(stop, scenario.duration_s) - start for start, stop in windows]:
+        online = windows(scenario, site)
+        if spells := [min(stop, scenario.duration_s) - start for start, stop in online]:
             limits.append(sum(spells) / len(spells) / _SPELL_S)
     return float(max(1, math.floor(min(*limits, MAX_SPEED))))
 

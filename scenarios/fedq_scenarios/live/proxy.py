@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import random
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -10,31 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from fedq_scenarios.scenario import Faults
-
 _PUBLISH = 3
-_REORDER_S = 5.0
 # A slow link delivers a large packet a little at a time, as a real one does.
 _SLICE_S = 0.02
 _QUEUED_PACKETS = 256
 _READ_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Mishaps:
-    """What befalls whole publishes on their way to the broker."""
-
-    faults: Faults
-    chance: random.Random
-    speed: float = 1.0
-
-    def delays_s(self) -> list[float]:
-        """When each copy of a message arrives. One that is lost has none."""
-        faults, chance, longest_s = self.faults, self.chance.random, _REORDER_S / self.speed
-        delays = [longest_s / max(chance(), 0.001)] if chance() < faults.repeat else []
-        if chance() < faults.reorder:
-            return [*delays, longest_s * chance()]
-        return delays if chance() < faults.loss else [*delays, 0.0]
 
 
 @dataclass(eq=False)
@@ -57,7 +36,8 @@ class Proxy:
         bytes_per_s: float = math.inf,
     ) -> None:
         self.broker_port, self.latency_s, self.bytes_per_s = broker_port, latency_s, bytes_per_s
-        self.mishaps: Mishaps | None = None
+        # For each publish on its way to the broker: how late each copy of it is.
+        self.delays_s: Callable[[], list[float]] | None = None
         # How long the broker takes to give up on a silent party. Its own keepalive counts whole
         # seconds, which is far too slow for a compressed clock.
         self.broker_patience_s = math.inf
@@ -151,10 +131,10 @@ class Proxy:
         self.sent_bytes += len(packet)
         if packet[0] >> 4 != _PUBLISH:
             return [0.0]
-        inspect, mishaps = self.inspect, self.mishaps
+        inspect, delays_s = self.inspect, self.delays_s
         if inspect and not inspect(packet[body + 2 + int.from_bytes(packet[body : body + 2]) :]):
             return []
-        return mishaps.delays_s() if mishaps else [0.0]
+        return delays_s() if delays_s else [0.0]
 
     async def _deliver(
         self,

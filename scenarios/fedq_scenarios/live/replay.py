@@ -17,19 +17,20 @@ from fedq_aggregator.core.aggregator import Aggregator
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.journal import Boot, Entry, Full, Handle, Poll
 from fedq_aggregator.results import Results
+from fedq_scenarios.live.export import export_log, federation_of
 from fedq_scenarios.live.pace import read_pace
-from fedq_scenarios.live.results import WORKSPACE, coordinator, export_log
+from fedq_scenarios.results.differences import compare_lines, compare_results
+from fedq_scenarios.results.folder import LIVE
 from fedq_scenarios.simulator.memory import MemoryStore
-from fedq_scenarios.simulator.recording import compare_lines, compare_results
 
 
 def replay_journal(folder: Path) -> str:
     """Returns what was reproduced, or raises with the first thing that was not."""
-    workspace = folder / WORKSPACE
+    workspace = folder / LIVE
     if not (workspace / "state" / "state.db").exists() or not (folder / "summary.json").exists():
         raise FedqError(f"{folder} holds no journal of a whole run.", "Run the scenario again.")
     speed = read_pace(workspace).speed
-    replay = _Replay(coordinator(folder).identity, speed)
+    replay = _Replay(federation_of(folder).identity, speed)
     with Store(workspace / "state") as store:
         first, second = tee(replay.steps(_entries(store)))
         events = compare_lines("event", (then for then, _ in first), (now for _, now in second))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,23 @@ from fedq.protocol.link import Header
 from fedq.protocol.messages import decode
 from fedq.protocol.sealing import Sealer
 from fedq.provisioning.federation import Federation
-from fedq.provisioning.files import exclusively, write_document
+from fedq.provisioning.files import write_document
 from fedq.runtime.endpoint import parse_address
-from fedq_scenarios import schedule
-from fedq_scenarios.generate import site_data, trainer_of
+from fedq_scenarios.generated.cohorts import site_data, trainer_of
+from fedq_scenarios.live.export import export_results
 from fedq_scenarios.live.pace import Pace, choose_pace, compressed, crashing_path, pace_path
-from fedq_scenarios.live.proxy import Mishaps, Proxy, proxies
-from fedq_scenarios.live.results import WORKSPACE, export_results
+from fedq_scenarios.live.proxy import Proxy, proxies
 from fedq_scenarios.live.stage import Stage
 from fedq_scenarios.local.nursery import Nursery
 from fedq_scenarios.local.workspace import Plan
-from fedq_scenarios.outcome import Outcome, conclude, prepare_folder
 from fedq_scenarios.progress import progress_bar
+from fedq_scenarios.results.folder import DATA, LIVE, fresh_folder
+from fedq_scenarios.results.outcome import Outcome, conclude
 from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario
-from fedq_scenarios.schedule import Step, seeded
+from fedq_scenarios.schedule.agenda import Agenda, Step, late_joiners
+from fedq_scenarios.schedule.faults import delays_s
 from fedq_scenarios.simulator.clock import Clock
-from fedq_scenarios.simulator.network import KEEPALIVE_S
+from fedq_scenarios.simulator.network import BROKER_PATIENCE_S
 from fedq_scenarios.simulator.wiretap import is_mid_upload
 
 _TICK_S = 0.01
@@ -36,13 +37,10 @@ _TICK_S = 0.01
 def run_live(scenario: Scenario, out: Path, speed: float | None = None) -> Outcome:
     """`speed` is the scenario's seconds in each real one."""
     pace = choose_pace(scenario, speed)
-    out.mkdir(parents=True, exist_ok=True)
-    nursery = Nursery("fedq_scenarios.live.child", workers=len(pace.train_s))
-    busy = FedqError(f"Another live run is using {out}.", "Wait for it, or give a new --out.")
-    with closing(nursery), exclusively(out, busy):
-        prepare_folder(out, scenario, "live")
-        workspace = out / WORKSPACE
-        data = site_data(scenario, out / "data")
+    nursery = Nursery(len(pace.train_s), main="fedq_scenarios.live.child")
+    with closing(nursery), fresh_folder(out, scenario, "live"):
+        workspace = out / LIVE
+        data = site_data(scenario, out / DATA)
         plan = Plan(compressed(scenario.job, pace.speed), data, trainer_of(scenario))
         with Stage(plan, workspace, nursery) as stage:
             write_document(pace_path(workspace), pace)
@@ -65,13 +63,13 @@ class _Run:
             link = self.links[site.name] = make_proxy(
                 latency_s=site.latency_s / pace.speed, bytes_per_s=site.bytes_per_s * pace.speed
             )
-            link.broker_patience_s = 1.5 * KEEPALIVE_S / pace.speed
+            link.broker_patience_s = BROKER_PATIENCE_S / pace.speed
             link.black_hole()
         stage.urls = {name: link.url for name, link in self.links.items()}
         self._scenario, self._speed, self._stage = scenario, pace.speed, stage
         self._clock, self._began_s = Clock(), 0.0
-        self._chance = seeded(scenario, "restarts")
-        self._held: dict[str, list[Step]] = {}
+        self._chance = scenario.chance("restarts")
+        self._agenda = Agenda(scenario, self._clock, self._apply)
         # Each party's newest incident that started or stopped it.
         self._last: dict[str, Step] = {}
         # Held steps are applied from the proxies' thread, while the upload waits.
@@ -94,16 +92,18 @@ class _Run:
                 raise
         finally:
             with self._lock:
-                self._held.clear()
+                self._agenda.held.clear()
 
     def _begin(self) -> None:
         scenario, stage = self._scenario, self._stage
-        stage.start_and_wait(*sorted(stage.plan.sites.keys() - schedule.late_joiners(scenario)))
+        stage.start_and_wait(*sorted(stage.plan.sites.keys() - late_joiners(scenario)))
         stage.start_and_wait(AGGREGATOR)
         self._began_s = time.monotonic()
         self._set_faults(on=True)
         self._clock.at(scenario.faults.until_s, partial(self._set_faults, on=False))
-        self._schedule(schedule.steps(scenario))
+        for site in {event.who for event in scenario.events if event.when == "uploading"}:
+            self._watch_uploads(site)
+        self._agenda.begin()
 
     def _tick(self) -> bool:
         """Whether the job has ended."""
@@ -120,8 +120,8 @@ class _Run:
     def _set_faults(self, *, on: bool) -> None:
         faults, marker = self._scenario.faults, crashing_path(self._stage.workspace.out)
         for name, link in self.links.items():
-            chance = seeded(self._scenario, "network", name)
-            link.mishaps = Mishaps(faults, chance, self._speed) if on else None
+            chance = self._scenario.chance("network", name)
+            link.delays_s = partial(delays_s, faults, chance, self._speed) if on else None
         self._stage.expects_crashes = faults.crash > 0
         marker.touch() if on else marker.unlink()
 
@@ -129,30 +129,19 @@ class _Run:
         if self._last[crash.who] is crash:
             self._stage.start(crash.who)
 
-    def _schedule(self, steps: Iterator[Step], due: Step | None = None) -> None:
-        if due and due.when == "uploading":
-            self._hold(due)
-        elif due:
-            self._apply(due)
-        if step := next(steps, None):
-            self._clock.at(step.at_s, self._schedule, steps, step)
-
-    def _hold(self, step: Step) -> None:
+    def _watch_uploads(self, site: str) -> None:
         federation = Federation(self._stage.workspace.folder(AGGREGATOR))
-        key = federation.membership().rosters[-1].sites[step.who]
-        self._held.setdefault(step.who, []).append(step)
-        sealer = Sealer(federation.identity, key, bytes)
-        self.links[step.who].inspect = partial(self._inspect, step.who, sealer)
+        sealer = Sealer(federation.identity, federation.membership().rosters[-1].sites[site], bytes)
 
-    def _inspect(self, site: str, sealer: Sealer, payload: bytes) -> bool:
-        """The chunk that sets off the held steps is lost, so that the upload is incomplete."""
-        if not _is_mid_upload(sealer, payload):
-            return True
-        with self._lock:
-            self.links[site].inspect = None
-            for step in self._held.pop(site, ()):
-                self._apply(step)
-        return False
+        def inspect(payload: bytes) -> bool:
+            """The chunk that sets off the held steps is lost, so that the upload is incomplete."""
+            if site not in self._agenda.held or not _is_mid_upload(sealer, payload):
+                return True
+            with self._lock:
+                self._agenda.on_uploading(site)
+            return False
+
+        self.links[site].inspect = inspect
 
     def _note(self, step: Step) -> Step:
         self.incidents.append(step := step._replace(at_s=self._now_s))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedq.errors import FedqError
-from fedq_scenarios.local.preload import start_nursery
+from fedq_scenarios.local.nursery import Nursery
 
 if TYPE_CHECKING:
     from fedq.contract import Trainer
@@ -34,14 +34,14 @@ def run(
     `trainer` is "FILE.py:NAME", or a class or function that was imported from a file.
     If a site fails in training and the others finish, the summary says why under "failures".
     """
-    with closing(start_nursery(len(sites))) as nursery:
+    with closing(Nursery(len(sites))) as nursery:
         import structlog
 
         from fedq.job import Job, parse_job, read_job
         from fedq.logs import configure_logs
         from fedq_scenarios.local.federation import LocalFederation
-        from fedq_scenarios.local.progress import showing_progress
         from fedq_scenarios.local.workspace import Plan
+        from fedq_scenarios.progress import run_progress
 
         if not structlog.is_configured():
             configure_logs()
@@ -56,7 +56,7 @@ def run(
         federation = LocalFederation(
             plan, Path(out), broker=broker, chunk_bytes=chunk_kib << 10, nursery=nursery
         )
-        with federation, showing_progress() if progress else nullcontext() as show:
+        with federation, run_progress() if progress else nullcontext() as show:
             federation.start()
             summary = federation.wait(show)
     if federation.failures:

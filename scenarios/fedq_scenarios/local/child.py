@@ -14,15 +14,9 @@ import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in ever
 from fedq.errors import FedqError
 from fedq.logs import configure_logs
 from fedq.provisioning.federation import AGGREGATOR, Federation
-from fedq.runtime.exports import replace_file
 from fedq_aggregator.launch import aggregator_service
-from fedq_scenarios.local.orders import (
-    CANNOT_WRITE,
-    AggregatorOrder,
-    Failure,
-    SiteOrder,
-    failure_path,
-)
+from fedq_scenarios.local.failures import Failure, leave_failure
+from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
 from fedq_sites.core.setup import JoinError
 from fedq_sites.folder import Site
 from fedq_sites.launch import site_service
@@ -40,17 +34,10 @@ def main(encoded: str) -> None:
         else:
             asyncio.run(_aggregate(order))
     except FedqError as error:
-        failure = Failure(error.cause, error.remedy, started and not isinstance(error, JoinError))
+        in_training = started and not isinstance(error, JoinError)
+        leave_failure(folder, Failure(error.cause, error.remedy, in_training))
     except OSError as error:
-        failure = Failure(f"{error.filename or 'A file'}: {error.strerror or error}.")
-    else:
-        return
-    try:
-        replace_file(
-            failure_path(folder), lambda draft: draft.write_bytes(msgspec.json.encode(failure))
-        )
-    except OSError:
-        os._exit(CANNOT_WRITE)
+        leave_failure(folder, Failure(f"{error.filename or 'A file'}: {error.strerror or error}."))
 
 
 async def _aggregate(order: AggregatorOrder) -> None:

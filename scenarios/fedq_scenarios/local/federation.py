@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -14,24 +14,25 @@ import msgspec
 import structlog
 
 from fedq.errors import FedqError
+from fedq.job import Job
 from fedq.provisioning.federation import AGGREGATOR, Federation
-from fedq.provisioning.files import exclusively
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES, parse_address
 from fedq_broker.local import LocalBroker
-from fedq_scenarios.local.nursery import Nursery
-from fedq_scenarios.local.orders import (
+from fedq_scenarios.local.failures import (
+    BROKER,
     CANNOT_WRITE,
-    AggregatorOrder,
     Failure,
-    SiteOrder,
-    failure_path,
+    describe_failures,
+    forget_failure,
+    read_failure,
 )
-from fedq_scenarios.local.preload import modules_for, start_nursery
+from fedq_scenarios.local.nursery import Nursery
+from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
 from fedq_scenarios.local.workspace import Plan, Workspace
+from fedq_scenarios.out_folder import holding
 
 log = structlog.get_logger()
 
-BROKER = "broker"
 MOST_RESTARTS = 3
 _POLL_S = 0.1
 # How long sites get to exit by themselves; and one that has failed, to leave word of why.
@@ -85,18 +86,16 @@ class LocalFederation:
 
     def __enter__(self) -> Self:
         out = self.workspace.out
-        out.mkdir(parents=True, exist_ok=True)
-        busy = FedqError(f"Another `fedq run` is using {out}.", "Wait for it, or stop it.")
         with ExitStack() as stack:
-            stack.enter_context(exclusively(out, busy))
+            stack.enter_context(holding(out))
             if self.broker:
                 stack.callback(self.broker.kill)
-            self._nursery = self._given_nursery or start_nursery(len(self.plan.sites))
+            self._nursery = self._given_nursery or Nursery(len(self.plan.sites))
             stack.callback(self._nursery.close)
             self.workspace.prepare(self._chunk_bytes)
             (out / "status.json").unlink(missing_ok=True)
             self.start(BROKER) if self.broker else self._reach_broker()
-            self._nursery.preload(modules_for(self.plan.job))
+            self._nursery.preload(_shared_imports(self.plan.job))
             self._stack = stack.pop_all()
         return self
 
@@ -112,7 +111,7 @@ class LocalFederation:
                     self._own_broker.start()
                     self.pids[name] = self._own_broker.pid or 0
                 else:
-                    failure_path(self.workspace.folder(name)).unlink(missing_ok=True)
+                    forget_failure(self.workspace.folder(name))
                     self.failures.pop(name, None)
                     order = msgspec.json.encode(self._order(name)).decode()
                     self.pids[name] = self._nursery.start(name, order)
@@ -194,14 +193,14 @@ class LocalFederation:
             exits[BROKER] = 1
         for name in [name for name in self.pids if name in exits]:
             del self.pids[name]
-            path = failure_path(self.workspace.folder(name))
-            if path.exists():
-                self.failures[name] = failure = msgspec.json.decode(path.read_bytes(), type=Failure)
+            folder = self.workspace.folder(name)
+            if failure := read_failure(folder):
+                self.failures[name] = failure
                 if failure.in_training:
                     log.warning("site failed", site=name, cause=failure.cause)
             elif exits[name] == CANNOT_WRITE:
                 raise FedqError(
-                    f"{name} cannot write to {path.parent}.",
+                    f"{name} cannot write to {folder}.",
                     "Check that the disk has room, then run this again. Nothing has been lost.",
                 )
             elif exits[name] != 0:
@@ -236,20 +235,7 @@ class LocalFederation:
             self._attend(left_s)
 
 
-def describe_failures(failures: Mapping[str, Failure]) -> list[str]:
-    """Each cause and remedy once. Sites come first, as they know the cause."""
-    sites = sorted(failures.keys() - {AGGREGATOR, BROKER})
-    by_remedy: dict[str, dict[str, list[str]]] = {}
-    for name in sites:
-        failure = failures[name]
-        by_remedy.setdefault(failure.remedy, {}).setdefault(failure.cause, []).append(name)
-    said = []
-    for remedy, causes in by_remedy.items():
-        said += [f"Site{'s' * (len(n) > 1)} {', '.join(n)}: {cause}" for cause, n in causes.items()]
-        said += [remedy] if remedy else []
-    # If a site could not join, the aggregator has only missed it.
-    missed = any(not failures[name].in_training for name in sites)
-    for name in (BROKER,) if missed else (BROKER, AGGREGATOR):
-        if other := failures.get(name):
-            said.append(f"The {name}: {FedqError(other.cause, other.remedy)}")
-    return said
+def _shared_imports(job: Job) -> list[str]:
+    """What the nursery imports once, so that no child has to."""
+    modules = ["fedq.tasks.custom"] if job.kind == "custom" else []
+    return [*modules, "fedq.privacy.prv"] if job.private else modules

@@ -35,9 +35,12 @@ def _usable_cores() -> int:
 class Nursery:
     """The caller's end. Its methods may be called from any thread."""
 
-    def __init__(self, main: str, workers: int) -> None:
-        """Each child runs `main(order)` of the module `main`. The cores are shared by `workers`."""
-        threads = str(max(1, _usable_cores() // max(workers, 1)))
+    def __init__(self, sites: int, main: str = "fedq_scenarios.local.child") -> None:
+        """Each child runs `main(order)` of the module `main`. The sites share the cores.
+
+        Make it early: its imports then overlap the caller's.
+        """
+        threads = str(max(1, _usable_cores() // max(sites, 1)))
         ours, theirs = socket.socketpair()
         with theirs:
             self._tether = Tether(

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,14 +16,13 @@ from fedq.protocol.identity import check_site_name
 from fedq.provisioning.documents import Document, read_invitation
 from fedq.provisioning.federation import AGGREGATOR, Federation
 from fedq.provisioning.files import read_document, write_document
+from fedq_scenarios.out_folder import RESULTS, remove_results
 from fedq_sites.approval import approve_in_advance, settings_hash
 from fedq_sites.folder import Site
 
 # A false start: a site could not join, so whatever the others did meanwhile lacks that site.
 State = Literal["begun", "false start", "failed", "done"]
 
-_RESULTS = ("model.safetensors", "results.tsv")
-_LEFTOVERS = ("summary.json", "status.json", "ledger.jsonl")
 _SAMPLED_BYTES = 4 << 20
 _SAMPLED_FILES = 200
 _ELSEWHERE = "Run it as before to resume it, or give a new --out. Nothing was changed."
@@ -92,7 +90,8 @@ class Workspace:
         federation = Federation(self.folder(AGGREGATOR))
         if not federation.exists:
             # Each process is told the broker's real address as it starts.
-            federation.create("mqtt://127.0.0.1", chunk_bytes=chunk_bytes, pod_size=self._pod_size)
+            pod_size = self._plan.job.groups.min_size
+            federation.create("mqtt://127.0.0.1", chunk_bytes=chunk_bytes, pod_size=pod_size)
         sites = {name: Site(self.folder(name)) for name in self._plan.sites}
         for name, site in sites.items():
             arguments = name, self._plan.sites[name].expanduser(), self._plan.trainer
@@ -109,10 +108,6 @@ class Workspace:
         never_in = set(unable_to_join).difference(*self._landed())
         self.note("false start" if self._fresh and never_in else "failed")
 
-    @property
-    def _pod_size(self) -> int:
-        return self._plan.job.groups.min_size
-
     def _record(self, state: State) -> _Record:
         plan = self._plan
         inputs = {what: _Input(str(path), _sample(path)) for what, path in plan.inputs().items()}
@@ -121,7 +116,7 @@ class Workspace:
 
     def _check_earlier_run(self) -> None:
         if not self._record_path.exists():
-            taken = [self.out / name for name in (*_RESULTS, "state", "ledger.jsonl")]
+            taken = [self.out / name for name in (*RESULTS, "state")]
             for path in (*taken, *self._parties.glob("[!.]*")):
                 if path.exists():
                     raise FedqError(
@@ -156,11 +151,7 @@ class Workspace:
     def _clear(self, before: _Record) -> None:
         """A run that failed before it had anything to show makes way for the corrected one."""
         parties = AGGREGATOR, *map(check_site_name, before.sites)
-        for folder in (self.out / "state", *map(self.folder, parties)):
-            if folder.exists():
-                shutil.rmtree(folder)
-        for name in (*_RESULTS, *_LEFTOVERS):
-            (self.out / name).unlink(missing_ok=True)
+        remove_results(self.out, "state", *(f"parties/{party}" for party in parties))
 
 
 def _changed_input(before: _Record, now: _Record) -> str | None:

@@ -12,10 +12,11 @@ from fedq.protocol import topics
 from fedq.protocol.node import Connected, Disconnected, Event, Received
 from fedq.runtime.endpoint import Endpoint
 from fedq_scenarios.scenario import AGGREGATOR, Faults
+from fedq_scenarios.schedule.faults import delays_s
 from fedq_scenarios.simulator.clock import Clock
 
 KEEPALIVE_S = float(Endpoint.keepalive_s)
-_REORDER_S = 5.0
+BROKER_PATIENCE_S = 1.5 * KEEPALIVE_S  # As MQTT prescribes.
 _HANDSHAKE_TRIPS = 6
 
 Packet = tuple[str, bytes]
@@ -67,7 +68,7 @@ class Network:
         if session := port.live:
             port.live, port.down_since_s = None, self._clock.now
             self._clock.at(self._clock.now + KEEPALIVE_S, self._notice, port, session)
-            self._clock.at(self._clock.now + 1.5 * KEEPALIVE_S, self._publish_will, port, session)
+            self._clock.at(self._clock.now + BROKER_PATIENCE_S, self._publish_will, port, session)
 
     def mend(self, port: Port, why: str) -> None:
         port.outages.discard(why)
@@ -123,16 +124,12 @@ class Network:
             self._route(packet)
 
     def _route(self, packet: Packet) -> None:
-        now, faults, chance = self._clock.now, self._faults, self._chance.random
-        if now >= faults.until_s:
-            return self._forward(packet)
-        if faults.repeat and chance() < faults.repeat:
-            self._clock.at(now + _REORDER_S / max(chance(), 0.001), self._forward, packet)
-        if faults.reorder and chance() < faults.reorder:
-            self._clock.at(now + _REORDER_S * chance(), self._forward, packet)
-        elif not faults.loss or chance() >= faults.loss:
-            self._forward(packet)
-        return None
+        now, faults = self._clock.now, self._faults
+        for delay_s in delays_s(faults, self._chance) if now < faults.until_s else [0.0]:
+            if delay_s:
+                self._clock.at(now + delay_s, self._forward, packet)
+            else:
+                self._forward(packet)
 
     def _forward(self, packet: Packet) -> None:
         topic, payload = packet

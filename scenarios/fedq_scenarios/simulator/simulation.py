@@ -1,6 +1,6 @@
 """A whole federation in virtual time, checked after every step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,10 @@ from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES
 from fedq.tasks.custom import load_trainer
 from fedq_aggregator.core.aggregator import Aggregator
 from fedq_aggregator.core.setup import AggregatorSetup
-from fedq_scenarios import schedule
-from fedq_scenarios.generate import site_data, trainer_of
+from fedq_scenarios.generated.cohorts import site_data, trainer_of
+from fedq_scenarios.results.folder import DATA, SITES
 from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario, SiteSpec
-from fedq_scenarios.schedule import Step, seeded
+from fedq_scenarios.schedule.agenda import Agenda, Step, late_joiners
 from fedq_scenarios.simulator.audit import Audit
 from fedq_scenarios.simulator.clock import Clock
 from fedq_scenarios.simulator.network import Network, Packet
@@ -61,10 +61,10 @@ class Simulation:
         """`folder` gets generated data, and what stays at each site."""
         self.scenario, self.clock, self.history = scenario, Clock(), History()
         self._hooks = hooks or Hooks()
-        self.network = Network(self.clock, scenario.faults, seeded(scenario, "network"))
-        self.data = site_data(scenario, folder / "data")
+        self.network = Network(self.clock, scenario.faults, scenario.chance("network"))
+        self.data = site_data(scenario, folder / DATA)
         keys = {
-            name: Identity(seeded(scenario, "key", name).randbytes(32))
+            name: Identity(scenario.chance("key", name).randbytes(32))
             for name in (AGGREGATOR, *self.data)
         }
         publics = {name: keys[name].public for name in self.data}
@@ -72,7 +72,7 @@ class Simulation:
         trainer = load_trainer(reference) if (reference := trainer_of(scenario)) else None
         self.setups = {
             name: SiteSetup(
-                name, keys[name], (roster,), path, folder / "sites" / name, AdmitAll(), trainer
+                name, keys[name], (roster,), path, folder / SITES / name, AdmitAll(), trainer
             )
             for name, path in self.data.items()
         }
@@ -87,7 +87,7 @@ class Simulation:
         self._wiretap = Wiretap(scenario.job, keys[AGGREGATOR], roster, stores)
         self._audit = Audit(scenario.job, stores)
         self._backups: dict[str, dict[str, bytes | Array]] = {}
-        self._held: dict[str, list[Step]] = {}
+        self._agenda = Agenda(scenario, self.clock, self.apply)
         self._begin()
 
     @property
@@ -117,7 +117,7 @@ class Simulation:
         return membership.updates.progress.samples or 1, membership.updates.learner
 
     def _process(self, spec: SiteSpec, build: Callable[[Host], N], name: str) -> Process[N]:
-        chance, faults = seeded(self.scenario, "process", name), self.scenario.faults
+        chance, faults = self.scenario.chance("process", name), self.scenario.faults
         return Process(name, spec, build, self.clock, self.network, faults, chance, self)
 
     def _build_aggregator(self, host: Host) -> Aggregator:
@@ -127,21 +127,13 @@ class Simulation:
         return Site(self.setups[name], host, DEFAULT_CHUNK_BYTES)
 
     def _begin(self) -> None:
-        late = schedule.late_joiners(self.scenario)
+        late = late_joiners(self.scenario)
         for site in self.sites.values():
             self.network.cut(site.port, "link")
         for name, process in self._processes.items():
             if name not in late:
                 process.start()
-        self._schedule(schedule.steps(self.scenario))
-
-    def _schedule(self, steps: Iterator[Step], due: Step | None = None) -> None:
-        if due and due.when == "uploading":
-            self._held.setdefault(due.who, []).append(due)
-        elif due:
-            self.apply(due)
-        if step := next(steps, None):
-            self.clock.at(step.at_s, self._schedule, steps, step)
+        self._agenda.begin()
 
     def apply(self, step: Step) -> None:
         self.history.incidents.append(step._replace(at_s=self.clock.now))
@@ -200,8 +192,7 @@ class Simulation:
 
     def on_packet(self, party: str, packet: Packet) -> None:
         if party != AGGREGATOR and self._wiretap.on_packet(party, packet[1]):
-            for step in self._held.pop(party, ()):
-                self.apply(step)
+            self._agenda.on_uploading(party)
 
     def on_crash(self, party: str) -> None:
         self.history.incidents.append(Step(self.clock.now, "crash", party))

@@ -1,26 +1,17 @@
 """How a scenario turned out, simulated or live, and whether that is what it expected."""
 
-import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from fedq.errors import FedqError
-from fedq.runtime.exports import read_log, rewrite_log, write_json
-from fedq_scenarios.scenario import Expect, Scenario
-from fedq_scenarios.schedule import Step
-
-RECORD_VERSION = 1
-RECORD, SCENARIO, TRACE = "run.json", "scenario.toml", "trace.tsv.gz"
-
-
-class Record(msgspec.Struct):
-    mode: Literal["simulated", "live"]
-    format: int = RECORD_VERSION
+from fedq.runtime.exports import read_log
+from fedq_scenarios.results.folder import write_log
+from fedq_scenarios.scenario import Expect
+from fedq_scenarios.schedule.agenda import Step
 
 
 @dataclass(frozen=True)
@@ -31,38 +22,6 @@ class Outcome:
     loss: float | None
     # A line for each expectation that was not met, and for each party that failed.
     unmet: list[str]
-
-
-def prepare_folder(out: Path, scenario: Scenario, mode: Literal["simulated", "live"]) -> None:
-    """A scenario replaces its own earlier results, and nothing else."""
-    if (out / RECORD).exists():
-        for name in "data", "sites", "live":
-            shutil.rmtree(out / name, ignore_errors=True)
-        for name in "model.safetensors", "results.tsv", "summary.json", "losses.jsonl", TRACE:
-            (out / name).unlink(missing_ok=True)
-    elif out.exists() and any(out.iterdir()):
-        raise FedqError(
-            f"{out} holds files that are not a scenario's results.", "Give a new --out."
-        )
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / RECORD, Record(mode))
-    (out / SCENARIO).write_text(scenario.to_toml(), encoding="utf-8")
-
-
-def read_record(folder: Path) -> Record:
-    try:
-        record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
-    except (OSError, msgspec.DecodeError):
-        raise FedqError(
-            f"{folder} holds no recorded run.", "Give the --out folder of `fedq scenario run`."
-        ) from None
-    if record.format > RECORD_VERSION:
-        raise FedqError(f"{folder} was recorded by a newer fedq.", "Upgrade fedq.")
-    return record
-
-
-def write_log(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    rewrite_log(path, (msgspec.json.encode(line) + b"\n" for line in lines))
 
 
 def conclude(

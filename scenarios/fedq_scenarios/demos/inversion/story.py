@@ -1,4 +1,4 @@
-"""`fedq demo inversion`: what leaks from generated people, as each protection is taken away."""
+"""The two leaks, each run with and without what stops it."""
 
 import tempfile
 from collections.abc import Mapping
@@ -12,10 +12,10 @@ from fedq.job import Privacy
 from fedq.protocol.node import Array
 from fedq.tasks.metrics import auc
 from fedq.tasks.network import Network
-from fedq_scenarios.demos.leaks import guess_records, regress_sums, suspicion
+from fedq_scenarios.demos.inversion.leaks import guess_records, regress_sums, suspicion
+from fedq_scenarios.demos.inversion.observed import Observed
 from fedq_scenarios.demos.narration import Cell, heading, say, table, waiting
-from fedq_scenarios.demos.observed import Observed
-from fedq_scenarios.demos.people import TARGET, People, generate_people
+from fedq_scenarios.generated.people import TARGET, People, generate_people
 
 _TASK = {"target": TARGET, "labels": [0, 1]}
 _OPEN = {"privacy": {"dp": False}, "groups": {"mode": "open"}}

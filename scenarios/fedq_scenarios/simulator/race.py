@@ -12,14 +12,13 @@ from fedq.contract import Learner
 from fedq.errors import FedqError
 from fedq.protocol.node import Array
 from fedq_aggregator.results import Results, SavedModel
-from fedq_scenarios import schedule
+from fedq_scenarios.results.losses import Score, scorer
 from fedq_scenarios.scenario import Faults, Scenario
-from fedq_scenarios.scores import Score, scorer
+from fedq_scenarios.schedule.windows import windows
 from fedq_scenarios.simulator import baselines
-from fedq_scenarios.simulator.baselines import Client
 from fedq_scenarios.simulator.simulation import Hooks, Simulation
 
-FEDQ = "fedq"
+_WAITING = "FedAvg, waiting for all"
 # A deadline this far past a site's usual time lets it in.
 _DEADLINE_MARGIN = 1.2
 # Waiting for all is slow, so it may run this many times as long to find its time to target.
@@ -61,29 +60,26 @@ def compare(
         return score_weights(saved.layout.split(values))
 
     (start_s, initial), end_s = versions[0], simulation.clock.now
-    clients = _clients(simulation, saved)
+    sites = _sites(simulation, saved)
     if target is None:
         model = initial
         for _ in range(rounds):
-            model = baselines.averaged(clients, model)
+            model = baselines.averaged(sites, model)
         target = score(model).loss
     least = scenario.job.groups.min_size
-    cycles_s = [
-        c.spec.train_s + 2 * (c.spec.latency_s + c.model_bytes / c.spec.bytes_per_s)
-        for c in clients
-    ]
+    cycles_s = [site.spec.train_s + 2 * site.transfer_s for site in sites]
     slowest_s, median_s = (_DEADLINE_MARGIN * f(cycles_s) for f in (max, statistics.median))
-    start = clients, initial, start_s
+    start = sites, initial, start_s
     methods = {
-        FEDQ: iter(versions),
-        "FedAvg, waiting for all": baselines.wait_for_all(*start),
+        "fedq": iter(versions),
+        _WAITING: baselines.wait_for_all(*start),
         "FedAvg, deadline fits the slowest": baselines.with_deadline(*start, slowest_s, least),
         "FedAvg, deadline fits the median": baselines.with_deadline(*start, median_s, least),
         "FedBuff": baselines.fedbuff(*start, least),
     }
     rows = []
     for name, run in methods.items():
-        limit_s = _OVERTIME * end_s if "all" in name else scenario.duration_s
+        limit_s = _OVERTIME * end_s if name == _WAITING else scenario.duration_s
         reached_s, last = _follow(run, initial, score, target, end_s, limit_s)
         rows.append(Row(name, reached_s and reached_s - start_s, *score(last)))
     return Comparison(target, rows)
@@ -110,19 +106,19 @@ def _follow(
     return reached_s, last
 
 
-def _clients(simulation: Simulation, saved: SavedModel) -> list[Client]:
+def _sites(simulation: Simulation, saved: SavedModel) -> list[baselines.Site]:
     scenario, layout = simulation.scenario, saved.layout
     longer = replace(scenario, duration_s=min(_OVERTIME * simulation.clock.now, 1e9))
-    clients = []
+    sites = []
     for spec in scenario.each_site:
         samples, learner = simulation.learner_of(spec.name)
 
         def fit(values: Array, learner: Learner = learner) -> Array:
             return layout.flatten(learner.fit(layout.split(values)))
 
-        windows, chance = list(schedule.windows(longer, spec)), schedule.seeded(scenario, spec.name)
-        clients.append(Client(spec, samples, fit, windows, layout.nbytes, chance))
-    return clients
+        online, chance = list(windows(longer, spec)), scenario.chance(spec.name)
+        sites.append(baselines.Site(spec, samples, fit, online, layout.nbytes, chance))
+    return sites
 
 
 def _require_comparable(scenario: Scenario) -> None:

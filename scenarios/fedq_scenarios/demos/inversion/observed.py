@@ -15,8 +15,8 @@ from fedq.tasks.schema import read_schema
 from fedq.tasks.sources import read_source
 from fedq_aggregator.core.groups import GroupRecord
 from fedq_aggregator.results import Results
-from fedq_scenarios.demos.people import People
 from fedq_scenarios.demos.uploads import Uploads, grid_of, values_of
+from fedq_scenarios.generated.people import People
 from fedq_scenarios.scenario import AGGREGATOR, parse_scenario
 from fedq_scenarios.simulator.simulation import Hooks, Simulation
 

@@ -1,66 +1,25 @@
-"""When each link is up and each event falls, the same for simulated and live runs."""
+"""When a site's link is up."""
 
-import heapq
 import math
 import random
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 
 from fedq_scenarios.scenario import RandomOutages, Scenario, SiteSpec
-from fedq_scenarios.traces import read_trace
+from fedq_scenarios.schedule.traces import read_trace
 
 Window = tuple[float, float]
 
 
-class Step(NamedTuple):
-    at_s: float
-    do: str  # An event's `do`, "link_up" or "link_down".
-    who: str
-    when: str = "now"
-
-
-def seeded(scenario: Scenario, *purpose: object) -> random.Random:
-    """A stream of its own for each purpose, so that one change leaves the others alone."""
-    return random.Random(repr((scenario.seed, *purpose)))
-
-
-def steps(scenario: Scenario) -> Iterator[Step]:
-    """In order of time. Every link starts down."""
-    events = sorted(
-        (Step(event.at_s, event.do, event.who, event.when) for event in scenario.events),
-        key=lambda step: step.at_s,
-    )
-    links = (_link_steps(scenario, site) for site in scenario.each_site)
-    return heapq.merge(*links, events, key=lambda step: step.at_s)
-
-
-def late_joiners(scenario: Scenario) -> set[str]:
-    """Sites that are on the roster, but do not run until their `join` event."""
-    first: dict[str, str] = {}
-    for event in sorted(scenario.events, key=lambda event: event.at_s):
-        if event.do in ("join", "leave"):
-            first.setdefault(event.who, event.do)
-    return {name for name, do in first.items() if do == "join"}
-
-
 def windows(scenario: Scenario, site: SiteSpec) -> Iterator[Window]:
-    """When a site's link is up."""
     spans: Iterator[Window] = iter([(0.0, math.inf)])
     if site.link:
-        spans = _random_windows(site.link, seeded(scenario, "link", site.name))
+        spans = _random_windows(site.link, scenario.chance("link", site.name))
     for given in site.online, read_trace(Path(site.trace)) if site.trace else None:
         if given is not None:
             spans = _overlap(spans, _repeated(given, site.period_s), scenario.duration_s)
     return _joined(spans, scenario.duration_s)
-
-
-def _link_steps(scenario: Scenario, site: SiteSpec) -> Iterator[Step]:
-    for start, stop in windows(scenario, site):
-        yield Step(start, "link_up", site.name)
-        if stop < scenario.duration_s:
-            yield Step(stop, "link_down", site.name)
 
 
 def _random_windows(link: RandomOutages, chance: random.Random) -> Iterator[Window]:

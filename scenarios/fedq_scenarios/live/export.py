@@ -10,7 +10,7 @@ import msgspec
 from fedq.protocol.node import Host, Stored
 from fedq.provisioning.federation import Federation
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES
-from fedq.runtime.exports import read_log, write_json
+from fedq.runtime.exports import write_json
 from fedq.runtime.shell import now_s
 from fedq.runtime.store import Store
 from fedq_aggregator.core.aggregator import Aggregator
@@ -18,24 +18,22 @@ from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.results import LOGS, Results, kept_model, kept_versions
 from fedq_scenarios.live.pace import compressed, read_pace
 from fedq_scenarios.live.proxy import Proxy
-from fedq_scenarios.outcome import write_log
+from fedq_scenarios.results.folder import LIVE, write_log
+from fedq_scenarios.results.losses import kept_weights, scorer, write_losses
 from fedq_scenarios.scenario import AGGREGATOR, Scenario
-from fedq_scenarios.scores import scorer
 
-# The folder of the parties, whose own files are in real seconds.
-WORKSPACE = "live"
 _TIMES = ("time_s", "ticket_s", "trained_s")
 
 
-def coordinator(out: Path) -> Federation:
-    return Federation(out / WORKSPACE / "parties" / AGGREGATOR)
+def federation_of(out: Path) -> Federation:
+    return Federation(out / LIVE / "parties" / AGGREGATOR)
 
 
 def export_results(
     scenario: Scenario, data: Mapping[str, Path], out: Path, links: Mapping[str, Proxy]
 ) -> float | None:
     """Once every process is gone. Returns the loss, where that is known."""
-    workspace = out / WORKSPACE
+    workspace = out / LIVE
     speed = read_pace(workspace).speed
     with Store(workspace / "state") as store:
         for name in LOGS:
@@ -67,7 +65,7 @@ def _stretched(line: dict[str, Any], speed: float) -> dict[str, Any]:
 
 def _settle(scenario: Scenario, speed: float, store: Store, out: Path) -> dict[str, Any]:
     """A job that ended wrote its own results. Any other's are read from its state."""
-    workspace = out / WORKSPACE
+    workspace = out / LIVE
     own = workspace / "summary.json"
     summary: dict[str, Any] = msgspec.json.decode(own.read_bytes()) if own.exists() else {}
     if summary.get("state") in ("done", "failed"):
@@ -75,7 +73,7 @@ def _settle(scenario: Scenario, speed: float, store: Store, out: Path) -> dict[s
             if path.suffix in (".safetensors", ".tsv"):
                 path.replace(out / path.name)
         return summary
-    federation, job = coordinator(out), compressed(scenario.job, speed)
+    federation, job = federation_of(out), compressed(scenario.job, speed)
     setup = AggregatorSetup(federation.identity, federation.membership().rosters, job)
     node = Aggregator(setup, Host(store, os.urandom, now_s()), DEFAULT_CHUNK_BYTES)
     return Results.of(node).write(out)
@@ -85,15 +83,5 @@ def _write_losses(
     scenario: Scenario, data: Mapping[str, Path], stored: Stored, out: Path
 ) -> float | None:
     versions = kept_versions(stored)
-    if not versions:
-        return None
-    if not (score := scorer(scenario, data, kept_model(stored, versions[-1]).metadata)):
-        return None
-    times = {line["version"]: line["time_s"] for line in read_log(out / "ledger.jsonl")}
-    lines = []
-    for version in versions:
-        model = kept_model(stored, version)
-        found = score(model.layout.split(model.values))
-        lines.append({"version": version, "time_s": times.get(version, 0.0), **found._asdict()})
-    write_log(out / "losses.jsonl", lines)
-    return found.loss
+    score = versions and scorer(scenario, data, kept_model(stored, versions[-1]).metadata)
+    return write_losses(out, score, kept_weights(stored)) if score else None

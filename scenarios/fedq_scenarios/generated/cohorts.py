@@ -11,7 +11,7 @@ from fedq.errors import FedqError
 from fedq.job import Job
 from fedq.protocol.node import Array
 from fedq.tasks.settings import TableTask
-from fedq_scenarios import drift
+from fedq_scenarios.generated import drift
 from fedq_scenarios.scenario import Generated, Scenario
 
 MAX_CELLS = 10**8

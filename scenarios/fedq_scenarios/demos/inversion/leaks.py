@@ -5,7 +5,7 @@ import numpy as np
 from fedq.protocol import rule
 from fedq.protocol.node import Array
 from fedq.tasks.network import Examples, Network
-from fedq_scenarios.demos.observed import Observed
+from fedq_scenarios.demos.inversion.observed import Observed
 
 
 def guess_records(run: Observed, update: Array) -> Array:

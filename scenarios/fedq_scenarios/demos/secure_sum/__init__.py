@@ -1,0 +1,1 @@
+"""`fedq demo secure-sum`: one masked sum on a real broker, seen from every side."""

@@ -1,0 +1,1 @@
+"""Made-up data for scenarios and demos, and a stand-in model."""
