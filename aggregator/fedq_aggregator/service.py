@@ -2,17 +2,18 @@
 
 import asyncio
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from fedq.protocol.messages import Signed
 from fedq.protocol.node import Host
+from fedq.provisioning.documents import Document
+from fedq.provisioning.files import read_document, write_document
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.exports import write_json
 from fedq.runtime.shell import Outputs, Shell, now_s
 from fedq.runtime.store import Store
 from fedq_aggregator.core.aggregator import Aggregator
@@ -23,11 +24,12 @@ from fedq_aggregator.results import LOGS, Results
 _EXPORT_EVERY_S = 2.0
 # Writing the newest model may take about this share of the time.
 _EXPORT_SHARE = 0.02
+# What drives the node. A live scenario sets one that is slowed down and crashed to order.
+SHELL: ContextVar[Callable[..., Shell]] = ContextVar("shell", default=Shell)
 
 
-class _SpendingFile(msgspec.Struct):
+class _SpendingFile(Document, frozen=True):
     sites: dict[str, Signed]
-    format: int = 1
 
 
 async def serve_aggregator(
@@ -45,24 +47,20 @@ async def serve_aggregator(
     records every input, for a replay.
     """
     if spending_file and spending_file.exists():
-        kept = msgspec.json.decode(spending_file.read_bytes(), type=_SpendingFile)
+        kept = read_document(spending_file, _SpendingFile, "a copy of the sites' privacy ledgers")
         setup = replace(setup, spending=kept.sites)
     with Store(out / "state") as store:
         kind = Journal if journal else Aggregator
         node = kind(setup, Host(store, os.urandom, now_s()), endpoint.chunk_bytes)
-        shell = Shell(
-            node, store, Outputs(out, LOGS), endpoint, setup.roster.federation, "aggregator"
-        )
+        outputs, federation = Outputs(out, LOGS), setup.roster.federation
+        shell = SHELL.get()(node, store, outputs, endpoint, federation, "aggregator")
         exporter = _Exporter(node, shell, out, spending_file)
-        exporting = asyncio.create_task(exporter.keep_fresh())
         try:
-            await shell.run()
+            async with exporter.keeping_fresh():
+                await shell.run()
         except asyncio.CancelledError:
-            await exporter.stop(exporting)
             exporter.write()
             raise
-        finally:
-            await exporter.stop(exporting)
         summary = exporter.write()
     if node.ending and node.ending.error:
         raise node.ending.error
@@ -76,7 +74,21 @@ class _Exporter:
         self._node, self._shell, self._out, self._spending_file = node, shell, out, spending_file
         self._stopping = asyncio.Event()
 
-    async def keep_fresh(self) -> None:
+    @asynccontextmanager
+    async def keeping_fresh(self) -> AsyncIterator[None]:
+        """Leaving waits for a write that is under way: its thread cannot be cancelled."""
+        refreshing = asyncio.create_task(self._refresh())
+        try:
+            yield
+        finally:
+            self._stopping.set()
+            await refreshing
+
+    def write(self) -> dict[str, Any]:
+        self._write_spending()
+        return Results.of(self._node).write(self._out)
+
+    async def _refresh(self) -> None:
         pause_s, version = _EXPORT_EVERY_S, -1
         while True:
             with suppress(TimeoutError):
@@ -90,19 +102,9 @@ class _Exporter:
                 await asyncio.to_thread(Results.of(self._node).write, self._out)
                 pause_s = max(_EXPORT_EVERY_S, (now_s() - began_s) / _EXPORT_SHARE)
 
-    async def stop(self, exporting: asyncio.Task[None]) -> None:
-        self._stopping.set()
-        await exporting
-
-    def write(self) -> dict[str, Any]:
-        self._write_spending()
-        return Results.of(self._node).write(self._out)
-
     def _write_spending(self) -> None:
         if self._spending_file:
             members = self._node.federation.members.items()
             sites = {name: m.record.spending for name, m in members if m.record.spending}
-            write_json(
-                self._spending_file,
-                _SpendingFile({**self._node.federation.setup.spending, **sites}),
-            )
+            earlier = self._node.federation.setup.spending
+            write_document(self._spending_file, _SpendingFile({**earlier, **sites}))

@@ -68,6 +68,8 @@ def run(
     print(f"{endings[summary['state']]} after {summary['time_s']:,.0f} s.")
     if summary["model_sha256"] or summary["state"] == "done":
         print(describe_outcome(summary, out))
+    if summary["epsilon"] and not live:
+        print("A simulation's noise follows from its seed, so this model is not private.")
     if outcome.loss is not None:
         print(f"Loss on all the sites' data: {outcome.loss:.4f}.")
     print(f"`fedq report {out}` draws it.")

@@ -1,6 +1,8 @@
 """A live site."""
 
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 
 from fedq.protocol.node import Host
@@ -9,6 +11,9 @@ from fedq.runtime.shell import Outputs, Shell, now_s
 from fedq.runtime.store import Store
 from fedq_sites.core.setup import SiteSetup
 from fedq_sites.core.site import Site
+
+# What drives the node. A live scenario sets one that is slowed down and crashed to order.
+SHELL: ContextVar[Callable[..., Shell]] = ContextVar("shell", default=Shell)
 
 
 async def serve_site(setup: SiteSetup, endpoint: Endpoint, folder: Path) -> None:
@@ -19,7 +24,7 @@ async def serve_site(setup: SiteSetup, endpoint: Endpoint, folder: Path) -> None
     """
     with Store(folder / "state") as store:
         site = Site(setup, Host(store, os.urandom, now_s()), endpoint.chunk_bytes)
-        outputs = Outputs(folder, ("audit",))
-        await Shell(site, store, outputs, endpoint, setup.roster.federation, setup.name).run()
+        outputs, federation = Outputs(folder, ("audit",)), setup.roster.federation
+        await SHELL.get()(site, store, outputs, endpoint, federation, setup.name).run()
     if site.ending and site.ending.error:
         raise site.ending.error

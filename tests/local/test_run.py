@@ -191,6 +191,9 @@ def test_another_run_in_the_same_folder_is_refused_and_loses_nothing():
     Path("mine/parties/a").mkdir(parents=True)
     with pytest.raises(FedqError, match="no `fedq run` made it"):
         again(out="mine")
+    Path("summary.json").write_text("mine")
+    with pytest.raises(FedqError, match="no `fedq run` made it"):
+        again(out=".")
 
 
 def test_a_site_that_cannot_join_ends_the_run_and_a_corrected_one_takes_its_place():

@@ -33,7 +33,9 @@ def test_the_readmes_first_job(tmp_path):
     sites = [{"name": name} for name in ("north", "south", "east")]
     job = {"task": {"kind": "logistic", "target": "disease"}}
     site_data(parse_scenario({"job": job, "sites": sites}, tmp_path), tmp_path)
-    assert "prediction,probability" in run(blocks("README.md", "sh")[1], tmp_path)
+    said = run(blocks("README.md", "sh")[1], tmp_path)
+    assert "prediction,probability" in said
+    assert "ε counts this run alone" in said
     assert (tmp_path / "results" / "report.html").exists()
 
 
@@ -41,6 +43,7 @@ def test_the_page_on_scenarios(tmp_path):
     (tmp_path / "mine.toml").write_text(blocks("docs/scenarios.md", "toml")[0])
     said = run("".join(blocks("docs/scenarios.md", "sh")), tmp_path)
     assert "Reproduced" in said
+    assert "this model is not private" in said
     assert json.loads((tmp_path / "mine" / "summary.json").read_text())["version"] >= 10
 
 

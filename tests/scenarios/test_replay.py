@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from fedq import FedqError, run_scenario
 from support.command import fedq
 
 
@@ -50,10 +51,27 @@ def test_a_replay_names_the_first_difference(recorded, tmp_path, change, says):
     assert says in fedq("scenario", "replay", tmp_path / "copy", ok=False).stderr
 
 
-def test_a_scenario_does_not_write_over_other_files(tmp_path):
-    (tmp_path / "summary.json").write_text("mine")
-    assert "new --out" in fedq("scenario", "run", "pods", "--out", tmp_path, ok=False).stderr
-    assert (tmp_path / "summary.json").read_text() == "mine"
+@pytest.mark.parametrize("name", ["summary.json", "run.json"])
+def test_a_scenario_does_not_write_over_other_files(tmp_path, name):
+    (tmp_path / name).write_text('{"mine": true}')
+    (tmp_path / "data").mkdir()
+    with pytest.raises(FedqError, match="new --out"):
+        run_scenario("pods", tmp_path)
+    assert (tmp_path / name).read_text() == '{"mine": true}'
+    assert (tmp_path / "data").exists()
+
+
+def test_a_scenario_replaces_its_results_but_not_the_data_that_it_reads(tmp_path):
+    sites = [{"name": name} for name in "abc"]
+    table = {"job": {"task": {"kind": "linear", "target": "y"}}, "sites": sites, "duration_s": 1}
+    run_scenario(table, tmp_path)
+    (tmp_path / "report.html").write_text("of the first run")
+    run_scenario(table, tmp_path)
+    assert not (tmp_path / "report.html").exists()
+    sites[0]["data"] = str(kept := tmp_path / "data" / "a.csv")
+    with pytest.raises(FedqError, match="would delete"):
+        run_scenario(table, tmp_path)
+    assert kept.exists()
 
 
 def test_an_unmet_expectation_fails_the_command(tmp_path):

@@ -6,20 +6,16 @@ import signal
 import time
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from fedq.kinds import MODULES
 from fedq.protocol.node import Commit, Work
 from fedq.runtime.connection import FIRST_RETRY_S, LONGEST_RETRY_S
 from fedq.runtime.shell import Shell
 from fedq_aggregator import service as aggregator_service
 from fedq_scenarios.live.pace import crashing_path, read_pace
 from fedq_scenarios.local import child
-from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
+from fedq_scenarios.local.orders import read_order
 from fedq_scenarios.simulator.process import training_time_s
 from fedq_sites import service as site_service
 
@@ -57,13 +53,10 @@ class PacedShell(Shell):
 
 
 def main(encoded: str) -> None:
-    order = msgspec.json.decode(encoded, type=SiteOrder | AggregatorOrder)
-    folder = Path(order.folder)
+    folder = Path(read_order(encoded).folder)
     workspace = folder.parent.parent
     with (folder / LOG_NAME).open("ab") as log:
         os.dup2(log.fileno(), 2)
-    for service in site_service, aggregator_service:
-        vars(service)["Shell"] = partial(PacedShell, workspace)
-    # Now, while the scenario's clock waits: a second of imports could be minutes of its time.
-    import_module(MODULES[read_pace(workspace).kind][isinstance(order, AggregatorOrder)])
+    for shell in site_service.SHELL, aggregator_service.SHELL:
+        shell.set(partial(PacedShell, workspace))
     child.main(encoded)

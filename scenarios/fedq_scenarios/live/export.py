@@ -16,7 +16,7 @@ from fedq.runtime.store import Store
 from fedq_aggregator.core.aggregator import Aggregator
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.results import LOGS, Results, kept_model, kept_versions
-from fedq_scenarios.live.pace import compressed, read_pace
+from fedq_scenarios.live.pace import compressed
 from fedq_scenarios.live.proxy import Proxy
 from fedq_scenarios.results.folder import LIVE, write_log
 from fedq_scenarios.results.losses import kept_weights, scorer, write_losses
@@ -30,12 +30,14 @@ def federation_of(out: Path) -> Federation:
 
 
 def export_results(
-    scenario: Scenario, data: Mapping[str, Path], out: Path, links: Mapping[str, Proxy]
+    scenario: Scenario,
+    speed: float,
+    data: Mapping[str, Path],
+    out: Path,
+    links: Mapping[str, Proxy],
 ) -> float | None:
     """Once every process is gone. Returns the loss, where that is known."""
-    workspace = out / LIVE
-    speed = read_pace(workspace).speed
-    with Store(workspace / "state") as store:
+    with Store(out / LIVE / "state") as store:
         for name in LOGS:
             export_log(out, name, store.lines(name), speed)
         summary = _settle(scenario, speed, store, out)

@@ -23,7 +23,6 @@ class Pace(Document, frozen=True):
     """What a live run's processes read as they start."""
 
     speed: float
-    kind: str
     # In real seconds.
     train_s: dict[str, float]
     crash: float
@@ -47,7 +46,7 @@ def choose_pace(scenario: Scenario, speed: float | None) -> Pace:
     if not MIN_SPEED <= speed <= MAX_SPEED:
         raise FedqError(f"The speed must be from {MIN_SPEED} to {MAX_SPEED:,.0f}, not {speed:g}.")
     train_s = {site.name: site.train_s / speed for site in scenario.each_site}
-    return Pace(speed, scenario.job.kind, train_s, scenario.faults.crash)
+    return Pace(speed, train_s, scenario.faults.crash)
 
 
 def default_speed(scenario: Scenario) -> float:

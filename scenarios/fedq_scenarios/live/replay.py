@@ -11,6 +11,7 @@ from fedq.errors import FedqError
 from fedq.protocol.identity import Identity
 from fedq.protocol.masks import KeyedEntropy
 from fedq.protocol.node import Event, Finished, Host, Received, Work
+from fedq.provisioning.files import read_document
 from fedq.runtime.store import Store
 from fedq_aggregator import journal
 from fedq_aggregator.core.aggregator import Aggregator
@@ -18,10 +19,14 @@ from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.journal import Boot, Entry, Full, Handle, Poll
 from fedq_aggregator.results import Results
 from fedq_scenarios.live.export import export_log, federation_of
-from fedq_scenarios.live.pace import read_pace
+from fedq_scenarios.live.pace import pace_path
 from fedq_scenarios.results.differences import compare_lines, compare_results
 from fedq_scenarios.results.folder import LIVE
 from fedq_scenarios.simulator.memory import MemoryStore
+
+
+class _Speed(msgspec.Struct):
+    speed: float
 
 
 def replay_journal(folder: Path) -> str:
@@ -29,7 +34,7 @@ def replay_journal(folder: Path) -> str:
     workspace = folder / LIVE
     if not (workspace / "state" / "state.db").exists() or not (folder / "summary.json").exists():
         raise FedqError(f"{folder} holds no journal of a whole run.", "Run the scenario again.")
-    speed = read_pace(workspace).speed
+    speed = read_document(pace_path(workspace), _Speed, "the pace of a live run").speed
     replay = _Replay(federation_of(folder).identity, speed)
     with Store(workspace / "state") as store:
         first, second = tee(replay.steps(_entries(store)))

@@ -48,7 +48,7 @@ def run_live(scenario: Scenario, out: Path, speed: float | None = None) -> Outco
                 run = _Run(scenario, pace, stage, make_proxy)
                 run.perform()
         links = {name: proxy for name, proxy in run.links.items() if name != AGGREGATOR}
-        loss = export_results(scenario, data, out, links)
+        loss = export_results(scenario, pace.speed, data, out, links)
         errors = {name: failure.cause for name, failure in stage.failures.items()}
         return conclude(out, scenario.expect, run.incidents, loss, errors)
 

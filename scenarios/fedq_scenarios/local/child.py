@@ -1,30 +1,33 @@
 """One party of a local run, in a process that the nursery has forked."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
-import msgspec
 import structlog
 from structlog.typing import EventDict
 
 import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in every child.
 from fedq.errors import FedqError
+from fedq.kinds import MODULES
 from fedq.logs import configure_logs
 from fedq.provisioning.federation import AGGREGATOR, Federation
 from fedq_aggregator.launch import aggregator_service
 from fedq_scenarios.local.failures import Failure, leave_failure
-from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
+from fedq_scenarios.local.orders import AggregatorOrder, Order, SiteOrder, read_order
 from fedq_sites.core.setup import JoinError
 from fedq_sites.folder import Site
 from fedq_sites.launch import site_service
 
 
 def main(encoded: str) -> None:
-    order = msgspec.json.decode(encoded, type=SiteOrder | AggregatorOrder)
+    order = read_order(encoded)
     _become(order.name)
+    _import_task(order)
     folder, started = Path(order.folder), False
     try:
         if isinstance(order, SiteOrder):
@@ -64,6 +67,14 @@ def _become(name: str) -> None:
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
         )
     structlog.contextvars.bind_contextvars(party=name)
+
+
+def _import_task(order: Order) -> None:
+    """Now, alongside the other parties, rather than later while they wait."""
+    gc.disable()
+    import_module(MODULES[order.job.kind][isinstance(order, AggregatorOrder)])
+    gc.freeze()
+    gc.enable()
 
 
 def _drop_failures(_logger: object, _level: str, line: EventDict) -> EventDict:

@@ -1,5 +1,6 @@
 """`fedq run`."""
 
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,7 @@ def run(
     """
     from fedq_scenarios.local import api, nursery
 
+    gc.set_threshold(100_000)  # This process only waits, and collecting would slow its imports.
     nursery.write_whole_lines()
     if json_logs:
         from fedq.logs import configure_logs
@@ -66,6 +68,9 @@ def run(
     from fedq_aggregator.outcome import describe_outcome
 
     print(describe_outcome(summary, out))
+    if summary["epsilon"]:
+        print("ε counts this run alone. Any other run on the same data adds to it.")
+    gc.freeze()  # Or exiting would spend a tenth of a second on collecting.
 
 
 def parse_sites(given: list[str]) -> dict[str, Path]:

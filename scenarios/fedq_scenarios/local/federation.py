@@ -27,7 +27,7 @@ from fedq_scenarios.local.failures import (
     read_failure,
 )
 from fedq_scenarios.local.nursery import Nursery
-from fedq_scenarios.local.orders import AggregatorOrder, SiteOrder
+from fedq_scenarios.local.orders import AggregatorOrder, Order, SiteOrder
 from fedq_scenarios.local.workspace import Plan, Workspace
 from fedq_scenarios.out_folder import holding
 
@@ -92,10 +92,10 @@ class LocalFederation:
                 stack.callback(self.broker.kill)
             self._nursery = self._given_nursery or Nursery(len(self.plan.sites))
             stack.callback(self._nursery.close)
+            self._nursery.preload(_shared_imports(self.plan.job))
             self.workspace.prepare(self._chunk_bytes)
             (out / "status.json").unlink(missing_ok=True)
             self.start(BROKER) if self.broker else self._reach_broker()
-            self._nursery.preload(_shared_imports(self.plan.job))
             self._stack = stack.pop_all()
         return self
 
@@ -171,10 +171,10 @@ class LocalFederation:
             raise FedqError("The broker was given with --broker, so this run cannot control it.")
         return self.broker
 
-    def _order(self, name: str) -> SiteOrder | AggregatorOrder:
+    def _order(self, name: str) -> Order:
         folder, url = str(self.workspace.folder(name)), self.urls.get(name, self.url)
         if name != AGGREGATOR:
-            return SiteOrder(name, folder, url, leaving=name in self._leaving)
+            return SiteOrder(name, folder, url, self.plan.job, leaving=name in self._leaving)
         model, out = self.plan.earlier_model, str(self.workspace.out)
         earlier = str(model.absolute()) if model else None
         return AggregatorOrder(

@@ -54,7 +54,7 @@ class Nursery:
         self._lock = threading.Lock()
 
     def preload(self, modules: Sequence[str]) -> None:
-        """Only for modules that start no thread as they are imported. Polars does start some."""
+        """Returns at once. Only for modules that start no thread, so never for Polars."""
         self._ask("preload", modules)
 
     def start(self, name: str, order: str) -> int:
@@ -96,6 +96,7 @@ class _Parent:
         self._main = main
         self._pids: dict[str, int] = {}
         self._exits: dict[str, int] = {}
+        self._wanted: list[str] = []
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._lifeline, self._held_end = os.pipe()
@@ -108,14 +109,15 @@ class _Parent:
                 self._reap()
                 verb, *arguments = json.loads(line)
                 self._caller.sendall(json.dumps(getattr(self, verb)(*arguments)).encode() + b"\n")
+                while self._wanted:
+                    import_module(self._wanted.pop())
         for pid in self._pids.values():
             os.kill(pid, signal.SIGKILL)
         for pid in self._pids.values():
             os.waitpid(pid, 0)
 
     def preload(self, modules: Sequence[str]) -> None:
-        for module in modules:
-            import_module(module)
+        self._wanted += modules  # Once the caller has its answer.
 
     def start(self, name: str, order: str) -> int:
         if name not in self._pids:
