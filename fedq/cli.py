@@ -39,6 +39,7 @@ def build_app() -> typer.Typer:
     # Plain tracebacks only: pretty ones can print local variables, and so patients' values.
     app = typer.Typer(
         add_completion=False,
+        context_settings={"max_content_width": 100},
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,

@@ -7,11 +7,11 @@ import sys
 import structlog
 
 
-def configure_logs(*, json: bool = False, verbose: bool = False) -> None:
-    """`FEDQ_LOG=json`, `debug` or `json,debug` asks for the same from the environment."""
+def configure_logs(*, json: bool = False) -> None:
+    """`FEDQ_LOG` may ask for `json`, `debug` or `json,debug`."""
     asked = os.environ.get("FEDQ_LOG", "").split(",")
     json = json or "json" in asked
-    level = logging.DEBUG if verbose or "debug" in asked else logging.INFO
+    level = logging.DEBUG if "debug" in asked else logging.INFO
     readable = structlog.dev.ConsoleRenderer(
         colors=sys.stderr.isatty(),
         sort_keys=False,
