@@ -18,7 +18,7 @@ app.add_typer(
 @aggregator_app.command()
 def run(
     folder: Annotated[Path, typer.Argument(metavar="FED", help="The coordinator's folder.")],
-    job: Annotated[Path, typer.Argument(metavar="JOB.toml")],
+    job: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The task and its settings.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the results and the state.")],
     earlier_model: Annotated[
         Path | None, typer.Option("--from", metavar="MODEL", help="Start from this earlier model.")
@@ -52,7 +52,7 @@ def export(
         typer.Option(metavar="FOLDER", help="Gets model.safetensors.  [default: DIR/version-N]"),
     ] = None,
 ) -> None:
-    """Write an earlier version of a job's model, to a folder that `fedq predict` takes.
+    """Write an earlier version of a model, for `fedq predict`.
 
     Example: fedq aggregator export results --version 12
     """

@@ -6,22 +6,11 @@ from typing import Any
 
 from fedq.errors import FedqError
 from fedq.job import Job
-from fedq.provisioning.documents import Document
 from fedq.provisioning.federation import Federation
-from fedq.provisioning.files import exclusively, write_document
+from fedq.provisioning.files import exclusively
 from fedq.provisioning.supervise import supervise
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.service import serve_aggregator
-
-
-class NewestJob(Document, frozen=True):
-    """Where `fedq status FED` looks."""
-
-    out: str
-
-
-def newest_job_path(federation: Federation) -> Path:
-    return federation.folder / "newest-job.json"
 
 
 def run_job(
@@ -34,7 +23,7 @@ def run_job(
         "Wait for it, or stop it: it can be resumed later.",
     )
     with exclusively(federation.folder, busy):
-        write_document(newest_job_path(federation), NewestJob(str(out.absolute())))
+        federation.note_job(out)
         return supervise(
             federation,
             lambda: aggregator_service(federation, job, out, earlier_model=earlier_model),

@@ -99,13 +99,13 @@ class Results:
         if self.job.private:
             delta = self.job.privacy.delta
             summary["epsilon"] = {
-                name: _epsilon(spent, delta) for name, spent in self.charges.items()
+                name: reported_epsilon(spent, delta) for name, spent in self.charges.items()
             }
         write_json(folder / "summary.json", summary)
         return summary
 
 
-def _epsilon(charges: tuple[Charge, ...], delta: float) -> float | None:
+def reported_epsilon(charges: tuple[Charge, ...], delta: float) -> float | None:
     """None if a site reports what cannot be accounted: that must not cost everyone the results."""
     from fedq.privacy.accountant import epsilon
 

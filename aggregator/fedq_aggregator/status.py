@@ -2,24 +2,26 @@
 
 from pathlib import Path
 
+import msgspec
+
+from fedq.contract import Charge
 from fedq.provisioning.check import expiry_warning
-from fedq.provisioning.documents import fingerprint
 from fedq.provisioning.federation import Federation
-from fedq.provisioning.files import read_document
-from fedq.provisioning.status import (
-    Report,
+from fedq.provisioning.status_file import (
+    Status,
     dropped_line,
-    duration,
     link_problems,
-    listed,
     read_status,
-    spent,
+    roster_line,
+    roster_status,
 )
-from fedq_aggregator.launch import NewestJob, newest_job_path
+from fedq_aggregator.report.plot import spoken
+from fedq_aggregator.results import reported_epsilon
 
 party = Federation
 # Training that has landed a group this recently needs no explaining.
 _QUIET_S = 5.0
+_MOST_NAMES = 8
 _OUT_OF_THE_JOB = {
     "awaiting_approval": "Waiting for their operators to run `fedq site approve`: {}.",
     "failed": "Refused the job by policy, or failed; `fedq status` there says why: {}.",
@@ -29,33 +31,28 @@ _OUT_OF_THE_JOB = {
 }
 
 
-def report(folder: Path) -> Report:
+def status_of(folder: Path) -> Status:
     federation = Federation(folder)
     if not federation.exists:
-        return _job_report(folder)
-    pointer = newest_job_path(federation)
-    out = Path(read_document(pointer, NewestJob, "a job's place").out) if pointer.exists() else None
-    found, roster = _job_report(out), federation.membership().rosters[-1]
-    found["roster"] = {
-        "revision": roster.revision,
-        "fingerprint": fingerprint(roster.hash),
-        "sites": list(roster.sites),
-    }
+        return _job_status(folder)
+    found = _job_status(federation.newest_job())
+    found["roster"] = roster_status(federation.membership().roster)
     found["why"] += filter(None, [expiry_warning(federation)])
     return found
 
 
-def _job_report(out: Path | None) -> Report:
+def _job_status(out: Path | None) -> Status:
     status = read_status(out) if out else {"running": False}
     status = {"role": "aggregator", "job": None, "version": 0, "sites": {}, **status}
     for site in status["sites"].values():
         delta = status["job"]["settings"]["privacy"]["delta"]
-        site["epsilon"] = spent(site["charges"], delta) if site["charges"] else None
+        charges = msgspec.convert(site["charges"], tuple[Charge, ...])
+        site["epsilon"] = reported_epsilon(charges, delta) if charges else None
         site["online"] &= status["running"] and status["connected"]
-    return status | {"out": str(out) if out else None, "why": explain(status)}
+    return status | {"out": str(out) if out else None, "why": _why(status)}
 
 
-def explain(status: Report) -> list[str]:
+def _why(status: Status) -> list[str]:
     if status.get("cause"):
         return [f"The job failed. {status['cause']}"]
     if not status["running"]:
@@ -73,18 +70,18 @@ def explain(status: Report) -> list[str]:
     return why if landing else why + _what_is_awaited(status)
 
 
-def _missing_sites(sites: dict[str, Report]) -> list[str]:
+def _missing_sites(sites: dict[str, Status]) -> list[str]:
     offline = [name for name, site in sites.items() if not site["online"]]
-    why = [f"Offline: {listed(offline)}. `fedq check` there finds the cause."] if offline else []
+    why = [f"Offline: {_listed(offline)}. `fedq check` there finds the cause."] if offline else []
     for state, sentence in _OUT_OF_THE_JOB.items():
         if names := [n for n, site in sites.items() if site["online"] and site["state"] == state]:
-            why.append(sentence.format(listed(names)))
+            why.append(sentence.format(_listed(names)))
     if behind := [name for name, site in sites.items() if site["roster_is_behind"]]:
-        why.append(f"Have yet to accept the newest roster: {listed(behind)}.")
+        why.append(f"Have yet to accept the newest roster: {_listed(behind)}.")
     return why
 
 
-def _what_is_awaited(status: Report) -> list[str]:
+def _what_is_awaited(status: Status) -> list[str]:
     least = status["job"]["settings"]["groups"]["min_size"]
     able = {n: s for n, s in status["sites"].items() if s["online"] and s["state"] == "joined"}
     why = []
@@ -93,28 +90,25 @@ def _what_is_awaited(status: Report) -> list[str]:
     elif status["phase"] == "joining":
         why.append("The job has enough sites, and gives the others time to join.")
     for question in status["questions"]:
-        awaited = listed(question["waiting_for"]) or "the sites to agree on a roster"
-        why.append(f"The step `{question['name']}` waits for {awaited}.")
+        awaited = _listed(question["waiting_for"]) or "the sites to agree on a roster"
+        why.append(f"The question `{question['name']}` waits for {awaited}.")
     if awaited_uploads := sorted({n for group in status["groups"] for n in group["waiting_for"]}):
-        why.append(f"Open groups wait for the uploads of {listed(awaited_uploads)}.")
+        why.append(f"Open groups wait for the uploads of {_listed(awaited_uploads)}.")
     ready = [name for name, site in able.items() if site["activity"] == "ready"]
     if training := [name for name, site in able.items() if site["activity"] == "training"]:
-        why.append(f"Still training: {listed(training)}.")
+        why.append(f"Still training: {_listed(training)}.")
     elif len(ready) >= least and status["job"]["settings"]["groups"]["mode"] == "pods":
         why.append("No pod has all its members ready, on one roster.")
     elif len(ready) >= least:
         why.append(
-            f"{listed(ready)} are ready, but fewer than {least} have accepted the same roster. "
+            f"{_listed(ready)} are ready, but fewer than {least} have accepted the same roster. "
             "Each must give its newest invitation to `fedq site join`."
         )
     return why
 
 
-def lines(found: Report) -> list[str]:
-    said = []
-    if roster := found.get("roster"):
-        count = len(roster["sites"])
-        said.append(f"Roster {roster['revision']}, {count} sites: {roster['fingerprint']}")
+def lines(found: Status) -> list[str]:
+    said = [roster_line(found["roster"])] if "roster" in found else []
     if not (job := found["job"]):
         return said + list(found["why"])
     ended = "ended" if found["phase"] == "ending" else "stopped"
@@ -123,7 +117,7 @@ def lines(found: Report) -> list[str]:
     if found["target"]:
         progress = f"Version {found['version']}: {found['landed']} of {found['target']} updates"
         if found["running"] and found["version"]:
-            progress += f", the last {duration(found['since_landing_s'])} ago"
+            progress += f", the last {spoken(found['since_landing_s'])} ago"
         said.append(progress)
     said += [
         *found["why"],
@@ -132,13 +126,18 @@ def lines(found: Report) -> list[str]:
     ]
     for group in found["groups"]:
         said.append(
-            f"{'Stalled' if group['stalled'] else 'Open'} group of {listed(group['sites'])}: "
-            f"{duration(group['age_s'])} old, waits for {listed(group['waiting_for'])}"
+            f"{'Stalled' if group['stalled'] else 'Open'} group of {_listed(group['sites'])}: "
+            f"{spoken(group['age_s'])} old, waits for {_listed(group['waiting_for'])}"
         )
     return said + dropped_line(found)
 
 
-def _site_table(sites: dict[str, Report], connected: bool) -> list[str]:
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _site_table(sites: dict[str, Status], connected: bool) -> list[str]:
     """Unless the aggregator is `connected`, it cannot tell who is online."""
 
     def number(value: float | None, form: str) -> str:

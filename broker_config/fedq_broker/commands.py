@@ -1,9 +1,8 @@
 """The coordinator's commands that decide who may use the broker."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -15,12 +14,6 @@ Folder = Annotated[Path, typer.Argument(metavar="FED", help="The coordinator's f
 _DAYS = typer.Option(min=1, max=3650, help="How long each certificate lasts.")
 
 
-class Login(StrEnum):
-    CERTIFICATE = "certificate"
-    PASSWORD = "password"
-    NONE = "none"
-
-
 @app.command()
 def init(
     folder: Folder,
@@ -28,7 +21,7 @@ def init(
         str, typer.Option(metavar="URL", help="mqtts://HOST:PORT, or wss://HOST:PORT/PATH.")
     ],
     login: Annotated[
-        Login | None,
+        Literal["certificate", "password", "none"] | None,
         typer.Option(help="How parties log in to the broker.  [default: certificate, with TLS]"),
     ] = None,
     broker_ca: Annotated[
@@ -41,27 +34,19 @@ def init(
     pod_size: Annotated[int, typer.Option(min=2, max=32, help="The fewest sites in a pod.")] = 3,
     days: Annotated[int, _DAYS] = 398,
 ) -> None:
-    """Set up a federation: its keys, its certificate authority and its broker.
+    """Set up a federation: its keys, certificates and broker.
 
     Example: fedq init fed --broker mqtts://broker.example.org:8883
     """
     from fedq.provisioning.federation import Federation
-    from fedq.provisioning.systemd import FEDQ, write_unit
+    from fedq.provisioning.systemd import write_aggregator_unit
     from fedq_broker import mosquitto
 
-    mosquitto.check_folder(folder)
     federation = Federation(folder)
     federation.create(
-        broker,
-        login=login.value if login else None,
-        ca=broker_ca,
-        chunk_bytes=chunk_kib << 10,
-        pod_size=pod_size,
-        days=days,
+        broker, login=login, ca=broker_ca, chunk_bytes=chunk_kib << 10, pod_size=pod_size, days=days
     )
-    home = federation.folder
-    command = [*FEDQ, "aggregator", "run", home, "jobs/{job}.toml", "--out", "results/{job}"]
-    write_unit(home / "fedq-aggregator@.service", "fedq aggregator", command, home)
+    write_aggregator_unit(federation.folder)
     print(f"Set up the federation in {folder}.")
     if mosquitto.write_config(federation):
         print(f"Start its broker with: mosquitto -c {folder / 'broker' / 'mosquitto.conf'}")
@@ -95,7 +80,10 @@ def enroll(
 
 
 @app.command()
-def remove(folder: Folder, names: Annotated[list[str], typer.Argument(metavar="NAME...")]) -> None:
+def remove(
+    folder: Folder,
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The sites to remove.")],
+) -> None:
     """Take sites off the roster, and revoke their certificates.
 
     Example: fedq remove fed south

@@ -7,23 +7,16 @@ from string import Template
 
 import psutil
 
-from fedq.errors import FedqError
 from fedq.protocol import topics
 from fedq.protocol.identity import Roster
 from fedq.provisioning.certificates import own_key, public_point
 from fedq.provisioning.federation import AGGREGATOR, Federation
 from fedq.provisioning.files import write_file
-from fedq.provisioning.systemd import owner_of, write_unit
+from fedq.provisioning.systemd import owner_of, write_broker_unit
 from fedq.runtime.endpoint import PACKET_OVERHEAD_BYTES, Address, parse_address
 from fedq_broker.local import find_mosquitto
 
 _TEMPLATES = Path(__file__).parent
-
-
-def check_folder(folder: Path) -> None:
-    """Mosquitto's settings have no quoting, so a line break in a path would start a new one."""
-    if not str(folder.absolute()).isprintable():
-        raise FedqError(f"{str(folder)!r} has a control character in its path.", "Rename it.")
 
 
 def config_path(federation: Federation) -> Path:
@@ -47,7 +40,8 @@ def access_list(roster: Roster) -> str:
 def write_access(federation: Federation) -> None:
     """The part that follows the roster. Another's broker gets the list of topics to copy."""
     register, folder = federation.register(), config_path(federation).parent
-    write_file(folder / "acl", access_list(register.roster).encode())
+    # Mosquitto warns that it will come to refuse an access list that others can read.
+    write_file(folder / "acl", access_list(register.roster).encode(), private=True)
     if authority := federation.authority(register):
         write_file(folder / "ca.pem", authority.pem.encode())
         write_file(folder / "revoked.pem", authority.revocation_list(register.revoked))
@@ -55,7 +49,6 @@ def write_access(federation: Federation) -> None:
 
 def write_config(federation: Federation) -> bool:
     """Everything, with a new certificate for the broker. False if the broker is another's."""
-    check_folder(federation.folder)
     write_access(federation)
     register, config = federation.register(), config_path(federation)
     address, folder = parse_address(register.broker.url), config.parent
@@ -77,15 +70,8 @@ def write_config(federation: Federation) -> bool:
         packet_bytes=register.broker.chunk_bytes + PACKET_OVERHEAD_BYTES,
     )
     write_file(config, settings.encode())
-    write_unit(
-        folder / "fedq-broker.service",
-        "fedq broker",
-        [find_mosquitto() or "/usr/sbin/mosquitto", "-c", config],
-        folder,
-        "ExecReload=/bin/kill -HUP $MAINPID",
-        "AmbientCapabilities=CAP_NET_BIND_SERVICE",
-        "LimitNOFILE=8192",
-    )
+    hidden = [federation.folder / name for name in ("private", "results")]
+    write_broker_unit(find_mosquitto() or "/usr/sbin/mosquitto", config, hidden)
     return True
 
 

@@ -57,7 +57,7 @@ def check_connection(party: Party[Any], passed: Passed, *, in_use: bool = False)
     if in_use and endpoint.certificate:  # A second login would displace it, and it the check.
         passed("login", "the running service is connected; stop it to test the packet size")
         return
-    _complete(_check_topics(endpoint, member.rosters[-1].federation, member.name, passed))
+    _complete(_check_topics(endpoint, member.roster.federation, member.name, passed))
 
 
 def check_login(endpoint: Endpoint) -> None:

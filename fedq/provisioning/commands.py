@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 app = typer.Typer()
-Folder = Annotated[Path, typer.Argument(metavar="FED|SITE")]
+Folder = Annotated[Path, typer.Argument(metavar="FED|SITE", help="A party's folder.")]
 
 
 def _role(folder: Path) -> Any:
-    """A module with `party(folder)`, `report(folder)` and `lines(report)`."""
+    """A module with `party(folder)`, `status_of(folder)` and `lines(status)`."""
     from importlib.metadata import entry_points
 
     from fedq.errors import FedqError
@@ -34,30 +34,39 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     once: Annotated[bool, typer.Option("--once", help="Do not stay live on a terminal.")] = False,
 ) -> None:
-    """Show where a federation, a site or a job's folder stands, and why nothing is landing.
+    """Show where a job stands, and why nothing is landing.
+
+    It takes the coordinator's folder, a site's, or a job's --out.
 
     Example: fedq status fed
     """
     import json
 
+    def text() -> str:
+        # An error may quote a job's names, which the coordinator wrote.
+        lines = "\n".join(role.lines(role.status_of(folder)))
+        return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in lines)
+
     role = _role(folder)
     if as_json:
-        print(json.dumps(role.report(folder), indent=2))
+        print(json.dumps(role.status_of(folder), indent=2))
     elif once or not sys.stdout.isatty():
-        print(*role.lines(role.report(folder)), sep="\n")
+        print(text())
     else:
         from rich.live import Live
         from rich.text import Text
 
         with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
             while True:
-                live.update(Text("\n".join(role.lines(role.report(folder)))), refresh=True)
+                live.update(Text(text()), refresh=True)
                 time.sleep(1)
 
 
 @app.command()
 def check(folder: Folder) -> None:
-    """Test the way to the broker: expiry, name, port, certificate, login, ACL and packet size.
+    """Test the way to the broker, one step at a time.
+
+    The steps: expiry, name, port, certificate, login, ACL and packet size.
 
     Example: fedq check north
     """
@@ -67,5 +76,5 @@ def check(folder: Folder) -> None:
         print(f"ok  {step:12}{found}", flush=True)
 
     role = _role(folder)
-    found = role.report(folder)
+    found = role.status_of(folder)
     check_connection(role.party(folder), passed, in_use=found["running"] and found["connected"])

@@ -10,7 +10,7 @@ from fedq.errors import FedqError
 from fedq.protocol.identity import Roster
 from fedq.provisioning import certificates
 from fedq.provisioning.certificates import Authority
-from fedq.provisioning.documents import BrokerTerms, Card, Invitation, Login
+from fedq.provisioning.documents import BrokerTerms, Card, Document, Invitation, Login
 from fedq.provisioning.files import FORMAT, exclusively, read_document, write_document, write_file
 from fedq.provisioning.party import Party, PartySettings
 from fedq.provisioning.pods import Pods, regroup
@@ -53,6 +53,10 @@ class Register(msgspec.Struct, forbid_unknown_fields=True):
         return direct and self.authority is not None and self.broker.ca == self.authority
 
 
+class _NewestJob(Document, frozen=True):
+    out: str
+
+
 class Federation(Party[PartySettings]):
     SETTINGS_NAME = "federation.toml"
     MADE_BY = "fedq init"
@@ -62,6 +66,7 @@ class Federation(Party[PartySettings]):
         super().__init__(folder)
         self._register_path = self.folder / "register.json"
         self._authority_key_path = self.folder / "private" / "authority.key"
+        self._newest_job_path = self.folder / "newest-job.json"
 
     def create(
         self,
@@ -101,6 +106,14 @@ class Federation(Party[PartySettings]):
     def invitation_path(self, name: str) -> Path:
         return self.folder / "invitations" / f"{name}.json"
 
+    def note_job(self, out: Path) -> None:
+        write_document(self._newest_job_path, _NewestJob(str(out.absolute())))
+
+    def newest_job(self) -> Path | None:
+        """Its --out, where `fedq status` looks."""
+        path = self._newest_job_path
+        return Path(read_document(path, _NewestJob, "a job's place").out) if path.exists() else None
+
     def enroll(self, cards: Sequence[Card], pods: Pods = ()) -> None:
         """A card that is already enrolled changes nothing. `pods` replaces all the pods."""
         with self._changing() as register:
@@ -133,7 +146,8 @@ class Federation(Party[PartySettings]):
             if days is not None:
                 register.certificate_days = days
             if url:
-                register.broker = msgspec.structs.replace(register.broker, url=url)
+                moved = msgspec.structs.asdict(register.broker) | {"url": url}
+                register.broker = convert(moved, BrokerTerms, "The broker")
             self._certify(register, [AGGREGATOR, *register.cards])
 
     @contextmanager

@@ -1,6 +1,7 @@
 """What a site's folder and the coordinator's have in common: keys, rosters and a broker."""
 
 import os
+import unicodedata
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Generic, TypeVar
@@ -24,7 +25,7 @@ from fedq.settings import Settings, convert, read_toml
 SEED_BYTES = 32
 
 
-class Connection(Settings, frozen=True):
+class BrokerSettings(Settings, frozen=True):
     """The `[broker]` table: this party's own additions to what its invitation says."""
 
     url: str | None = None
@@ -37,7 +38,7 @@ class Connection(Settings, frozen=True):
 
 class PartySettings(Settings, frozen=True, kw_only=True):
     format: int = FORMAT
-    broker: Connection = Connection()
+    broker: BrokerSettings = BrokerSettings()
 
 
 class Membership(Document, frozen=True):
@@ -46,6 +47,10 @@ class Membership(Document, frozen=True):
     broker: BrokerTerms
     # Every roster that this party has consented to, oldest first.
     rosters: tuple[Roster, ...]
+
+    @property
+    def roster(self) -> Roster:
+        return self.rosters[-1]
 
 
 S = TypeVar("S", bound=PartySettings)
@@ -60,6 +65,9 @@ class Party(Generic[S]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
+        # In Mosquitto's settings or a systemd unit, a line break would start a new setting.
+        if any(unicodedata.category(letter) == "Cc" for letter in str(self.folder)):
+            raise FedqError(f"{str(folder)!r} has a control character in its path.", "Rename it.")
         self.settings_path = self.folder / self.SETTINGS_NAME
         self.membership_path = self.folder / "membership.json"
         self.certificate_path = self.folder / "tls" / "certificate.pem"
@@ -146,9 +154,13 @@ class Party(Generic[S]):
             chunk_bytes=min(own.chunk_bytes or terms.chunk_bytes, terms.chunk_bytes),
         )
 
-    def _password(self, own: Connection, terms: BrokerTerms) -> str | None:
+    def _password(self, own: BrokerSettings, terms: BrokerTerms) -> str | None:
         if own.password_file:
-            return read_secret(self.resolve(own.password_file)).decode("utf-8-sig").rstrip("\r\n")
+            path = self.resolve(own.password_file)
+            try:
+                return read_secret(path).decode("utf-8-sig").rstrip("\r\n")
+            except UnicodeDecodeError:
+                raise FedqError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
         password = os.environ.get("FEDQ_BROKER_PASSWORD")
         if terms.login == "password" and not password:
             raise FedqError(

@@ -1,6 +1,5 @@
 """The gate between a job and a site's data: the policy, and what the operator has approved."""
 
-import json
 import time
 from typing import get_args
 
@@ -14,7 +13,7 @@ from fedq.provisioning.documents import Document
 from fedq.provisioning.files import read_document, write_document
 from fedq_sites.core.setup import AwaitingApproval, Grant, JobRequest
 from fedq_sites.folder import Site
-from fedq_sites.policy import Concern, Concerns, Policy, named_columns
+from fedq_sites.policy import Concern, Concerns, Policy
 
 
 class Review(Document, frozen=True):
@@ -116,39 +115,3 @@ def refusal(site: Site, review: Review) -> FedqError:
         f"The job is outside this site's policy. {' '.join(review.refusals)}",
         f"Ask the coordinator for another job, or change [policy] in {site.settings_path}.",
     )
-
-
-def _reads(job: Job, policy: Policy) -> str:
-    names = *named_columns(job), *getattr(job.task, "site_covariates", ())
-    columns = ", ".join(map(repr, names))
-    others = {
-        "custom": "whatever this site's own trainer does",
-        "gwas-meta": "this site's summary statistics",
-        "gwas": f"the genotypes, and {columns}",
-    }
-    if getattr(job.task, "features", ()) is None:
-        columns += " and every other column" + (" on offer" if policy.columns is not None else "")
-    return others.get(job.kind, columns)
-
-
-def in_plain_words(review: Review, policy: Policy) -> str:
-    """The coordinator wrote the names, so they are quoted, with control characters escaped."""
-    job = review.job
-    if job.trains:
-        does = f"trains a {job.kind} model, with about {job.training.updates} updates a site"
-        groups = "fixed pods" if job.in_pods else "open groups"
-        leaves = f"masked updates, opened only in sums over {groups}"
-    else:
-        does = f"runs a genome-wide association study ({job.kind})"
-        leaves = "its list of variants, and masked statistics, opened only in sums"
-    privacy = f"ε = {job.privacy.epsilon:g} at δ = {job.privacy.delta:g}" if job.private else "none"
-    lines = [
-        f"Job {review.id[:16]} {does}.",
-        f"  Reads:    {_reads(job, policy)}",
-        f"  Sends:    the number of records; {leaves} of {job.groups.min_size} or more sites",
-        f"  DP:       {privacy}",
-        f"  Settings: {json.dumps(msgspec.to_builtins(job.task))}",
-    ]
-    if review.unapproved:
-        lines += ["It waits because:", *(f"  - {why}" for why in review.unapproved.values())]
-    return "\n".join(lines)

@@ -32,13 +32,12 @@ def init(
 
     Example: fedq site init north --name north --data north.csv
     """
-    from fedq.provisioning.systemd import FEDQ, write_unit
+    from fedq.provisioning.systemd import write_site_unit
     from fedq_sites.folder import Site
 
     site = Site(folder)
     card = site.create(name, data, trainer)
-    command = [*FEDQ, "site", "run", site.folder]
-    write_unit(site.folder / f"fedq-site-{name}.service", f"fedq site {name}", command, site.folder)
+    write_site_unit(site.folder, name)
     print(f"Set up {name}. Its policy is in {folder / site.SETTINGS_NAME}.")
     print(f"Send {folder / site.card_path.name} to the coordinator. It holds no secret.")
     print(f"Card fingerprint: {card.fingerprint}")
@@ -47,14 +46,16 @@ def init(
 @site_app.command()
 def join(
     folder: Folder,
-    invitation: Annotated[Path, typer.Argument(metavar="INVITATION")],
+    invitation: Annotated[
+        Path, typer.Argument(metavar="INVITATION", help="This site's file from the coordinator.")
+    ],
     yes: Yes = False,
     expected: Annotated[
         str | None,
         typer.Option("--fingerprint", help="Agree if, and only if, the roster has this one."),
     ] = None,
 ) -> None:
-    """Accept an invitation: a first one, a changed roster or a renewed certificate.
+    """Accept an invitation: a roster, or a renewed certificate.
 
     Example: fedq site join north north.json
     """
@@ -84,7 +85,7 @@ def run(
     folder: Folder,
     json_logs: Annotated[bool, typer.Option("--json-logs", help="Log JSON lines.")] = False,
 ) -> None:
-    """Take part in every job that the site's policy allows, until stopped.
+    """Take part in every job that the policy allows, until stopped.
 
     Example: fedq site run north
     """
@@ -113,16 +114,17 @@ def approve(
         ),
     ] = False,
 ) -> None:
-    """Show the job that is waiting, in plain words, and ask whether to take part.
+    """Show the waiting job in plain words, and ask for approval.
 
     Example: fedq site approve north
     """
     from fedq.errors import FedqError
     from fedq_sites import approval
     from fedq_sites.folder import Site
+    from fedq_sites.plain_words import describe_job
 
     site = Site(folder)
-    policy, review = site.settings().policy, approval.latest_review(site)
+    settings, review = site.settings(), approval.latest_review(site)
     while wait and not (review and review.unapproved and not review.refusals):
         time.sleep(0.2)
         review = approval.latest_review(site)
@@ -133,7 +135,10 @@ def approve(
             "No job is waiting for approval.",
             f"`fedq status {folder}` shows whether the site is running and has heard of one.",
         )
-    print(approval.in_plain_words(review, policy))
+    data = site.resolve(settings.data)
+    print(describe_job(review.id, review.job, data, settings.policy, site.membership()))
+    if review.unapproved:
+        print("It waits because:", *review.unapproved.values(), sep="\n  - ")
     if release_again:
         print(
             "With --release-again, this job may sum what an earlier one did, with other sites or\n"

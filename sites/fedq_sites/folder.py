@@ -7,11 +7,12 @@ from string import Template
 import tomli_w
 
 from fedq.errors import FedqError
-from fedq.protocol.identity import Roster, check_site_name
+from fedq.protocol.identity import check_site_name
 from fedq.provisioning.certificates import own_key, public_point
-from fedq.provisioning.documents import Card, Invitation, fingerprint
+from fedq.provisioning.documents import Card, Invitation
 from fedq.provisioning.files import FORMAT, write_document, write_file
 from fedq.provisioning.party import Membership, Party, PartySettings
+from fedq_sites.plain_words import describe_invitation
 from fedq_sites.policy import Policy
 
 
@@ -37,6 +38,10 @@ class Site(Party[SiteSettings]):
     def create(self, name: str, data: Path, trainer: str | None = None) -> Card:
         check_site_name(name)
         check_data(data)
+        # Its audit log and status are the operator's alone. A folder with other uses is left as is.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not any(self.folder.iterdir()):
+            self.folder.chmod(0o700)
         self._begin()
         card = self.card(name)
         write_document(self.card_path, card)
@@ -63,7 +68,7 @@ class Site(Party[SiteSettings]):
         if invitation.roster not in rosters[-1:]:
             rosters = (*rosters, invitation.roster)
         unchanged = member and (member.rosters, member.broker) == (rosters, invitation.broker)
-        if not unchanged and not consents(describe(invitation, member)):
+        if not unchanged and not consents(describe_invitation(invitation, member)):
             raise FedqError("The invitation was not accepted, and nothing has changed.")
         self._install(invitation, rosters)
 
@@ -79,7 +84,7 @@ class Site(Party[SiteSettings]):
                 f"The roster does not hold this site's key for {name}.",
                 f"Have the coordinator enroll {self.card_path}.",
             )
-        if member and roster.aggregator != member.rosters[-1].aggregator:
+        if member and roster.aggregator != member.roster.aggregator:
             raise FedqError(
                 "This invitation is signed by another coordinator than the one this site joined.",
                 "If you did not expect that, tell your coordinator. A second federation needs a "
@@ -94,31 +99,3 @@ class Site(Party[SiteSettings]):
 def check_data(data: Path) -> None:
     if not data.exists():
         raise FedqError(f"The data at {data} does not exist.", "Check the path.")
-
-
-def describe(invitation: Invitation, member: Membership | None) -> str:
-    roster, before = invitation.roster, member.rosters[-1] if member else None
-    width = max(map(len, roster.sites))
-    lines = [f"Broker: {invitation.broker.url}"]
-    if member and member.broker != invitation.broker:
-        lines[0] += f" (its settings have changed; it was at {member.broker.url})"
-    lines.append(f"Roster {roster.revision}, {len(roster.sites)} sites:")
-    for name in sorted({*roster.sites, *(before.sites if before else ())}):
-        note = "this site" if name == invitation.name else _change(name, before, roster)
-        lines.append(f"  {name:{width}}  {note}".rstrip())
-    lines.append(f"This site's pod: {', '.join(roster.pod_of[invitation.name])}")
-    if before and (pod := before.pod_of[invitation.name]) != roster.pod_of[invitation.name]:
-        lines.append(
-            f"  It was {', '.join(pod)}. Without DP, comparing the two pods' sums "
-            "can reveal the sites that differ."
-        )
-    lines.append(f"Roster fingerprint: {fingerprint(roster.hash)}")
-    return "\n".join(lines)
-
-
-def _change(name: str, before: Roster | None, roster: Roster) -> str:
-    if before is None or before.sites.get(name) == roster.sites.get(name):
-        return ""
-    if name not in roster.sites:
-        return "REMOVED"
-    return "NEW KEY" if name in before.sites else "NEW"

@@ -2,20 +2,33 @@
 
 from pathlib import Path
 
+import msgspec
+
+from fedq.contract import Charge
+from fedq.privacy.accountant import epsilon
 from fedq.provisioning.check import expiry_warning
-from fedq.provisioning.documents import fingerprint
-from fedq.provisioning.status import Report, dropped_line, link_problems, read_status, spent
+from fedq.provisioning.status_file import (
+    Status,
+    dropped_line,
+    link_problems,
+    read_status,
+    roster_line,
+    roster_status,
+)
 from fedq_sites.folder import Site
 
 party = Site
 
 
-def report(folder: Path) -> Report:
+def status_of(folder: Path) -> Status:
     site = Site(folder)
     policy, member, status = site.settings().policy, site.membership(), read_status(folder)
-    roster = member.rosters[-1]
+
+    def spent(charges: object) -> float:
+        return epsilon(msgspec.convert(charges, list[Charge]), policy.delta)
+
     if job := status.get("job"):
-        job["epsilon"] = spent(job["charges"], policy.delta) if job["charges"] else None
+        job["epsilon"] = spent(job["charges"]) if job["charges"] else None
     behind = (
         "There is a newer roster. Give the coordinator's newest invitation to `fedq site join`."
     )
@@ -24,14 +37,14 @@ def report(folder: Path) -> Report:
         "role": "site",
         "name": member.name,
         "job": job,
-        "roster": {"revision": roster.revision, "fingerprint": fingerprint(roster.hash)},
-        "epsilon": spent(status.get("charges", ()), policy.delta),
+        "roster": roster_status(member.roster),
+        "epsilon": spent(status.get("charges", ())),
         "epsilon_limit": policy.epsilon,
         "why": [*_why(status, folder), *filter(None, warnings)],
     }
 
 
-def _why(status: Report, folder: Path) -> list[str]:
+def _why(status: Status, folder: Path) -> list[str]:
     if not status["running"]:
         return [f"The site is not running. Start it with `fedq site run {folder}`."]
     if problems := link_problems(status):
@@ -51,13 +64,12 @@ def _why(status: Report, folder: Path) -> list[str]:
     return ["It waits for other sites. The coordinator's `fedq status` says which."]
 
 
-def lines(found: Report) -> list[str]:
+def lines(found: Status) -> list[str]:
     link = "connected" if found.get("connected") else "running, with no connection"
-    roster = found["roster"]
     said = [
         f"Site {found['name']}: {link if found['running'] else 'not running'}",
-        f"Roster {roster['revision']}: {roster['fingerprint']}",
-        f"Privacy budget: ε = {found['epsilon']:.2f} spent of {found['epsilon_limit']:g}",
+        roster_line(found["roster"]),
+        f"Jobs with DP have spent ε = {found['epsilon']:.2f} of {found['epsilon_limit']:g}",
     ]
     if job := found["job"]:
         state = "training" if job["training"] else job["state"].replace("_", " ")

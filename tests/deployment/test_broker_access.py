@@ -70,6 +70,15 @@ def test_a_removed_site_is_refused_under_each_certificate_it_ever_had(trio):
     trio.fedq("check", "a")
 
 
+def test_a_running_broker_takes_up_its_renewed_certificate(trio):
+    def brokers_certificate():
+        return dict(probe.probe(trio.site("a").endpoint()))["certificate"]
+
+    before = brokers_certificate()
+    trio.fedq("renew", "fed", "--days", "99")
+    trio.until(lambda: brokers_certificate() != before)
+
+
 async def test_a_site_is_confined_to_its_own_topics(trio):
     name = trio.fed.register().roster.federation
     up, down = topics.uplink(name, "b"), topics.downlink(name, "b")

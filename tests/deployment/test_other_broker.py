@@ -66,6 +66,9 @@ def test_a_job_runs_with_passwords_over_websockets(deployment, mosquitto, progra
     deployment.start_broker(mosquitto, "other.conf")
 
     with websocket_front(deployment.port, behind, Path("public/broker")):
+        Path("a/private/password").write_text("s3cret", "utf-16")
+        with pytest.raises(FedqError, match="not UTF-8"):
+            deployment.fedq("check", "a")
         set_password("a", "wrong")
         with pytest.raises(FedqError, match="refused the login"):
             deployment.fedq("check", "a")

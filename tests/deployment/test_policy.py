@@ -86,18 +86,31 @@ def test_no_approval_gets_past_a_refusal(site, table, policy, why):
     assert not isinstance(caught.value, AwaitingApproval)
 
 
-def test_the_operator_is_shown_every_column_that_a_gwas_reads(site):
+def shown(deployment, table):
+    """What `fedq site approve` prints, by label."""
+    deployment.provision("a", "b", "c")
     with pytest.raises(AwaitingApproval):
-        ask(site, {"task": GWAS["task"] | {"site_covariates": ["hiv"]}})
-    shown = approval.in_plain_words(approval.latest_review(site), Policy())
-    assert "the genotypes, and 'ldl', 'age', 'hiv'\n" in shown
+        ask(deployment.site("a"), table)
+    said = deployment.fedq("site", "approve", "a", "--yes")
+    assert "\x1b" not in said
+    return [(line[:16].strip(), line[16:]) for line in said.splitlines()]
 
 
-def test_the_coordinators_names_cannot_redraw_the_operators_screen(site):
-    with pytest.raises(AwaitingApproval):
-        ask(site, OPEN | {"task": {"kind": "linear", "target": "y\x1b[2J\n  DP: ε = 1"}})
-    shown = approval.in_plain_words(approval.latest_review(site), Policy())
-    assert "\x1b" not in shown
-    assert [line.split() for line in shown.splitlines() if line.startswith("  DP")] == [
-        ["DP:", "none"]
-    ]
+def test_the_operator_is_shown_every_column_that_a_gwas_reads(deployment):
+    rows = dict(shown(deployment, {"task": GWAS["task"] | {"site_covariates": ["hiv"]}}))
+    assert rows["Reads:"] == "the genotypes, and 'ldl', 'age', 'hiv'"
+    assert rows["In the clear:"] == "the number of samples, and the list of variants"
+
+
+def test_the_operator_is_shown_what_training_sends_and_with_whom(deployment):
+    task = TABLE["task"] | {"features": ["x"], "id": "patient"}
+    rows = dict(shown(deployment, PODS | {"task": task, "evaluation": {"holdout": 0.25}}))
+    assert (rows["Data:"], rows["Reads:"]) == (str(deployment.folder), "'y', 'x', 'patient'")
+    assert "names of columns" in rows["In the clear:"]
+    assert rows["Summed with:"].endswith("the pod a, b, c")
+    assert '"holdout": 0.25' in rows["[evaluation]"]
+
+
+def test_the_coordinators_names_cannot_redraw_the_operators_screen(deployment):
+    rows = shown(deployment, OPEN | {"task": {"kind": "linear", "target": "y\x1b[2J\n  DP: ε = 1"}})
+    assert [row for row in rows if row[0].startswith("DP")] == [("DP:", "none")]

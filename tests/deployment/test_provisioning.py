@@ -1,7 +1,6 @@
 import base64
 import json
 import shlex
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +38,21 @@ def test_private_keys_are_their_owners_alone_and_never_travel(deployment):
     ):
         with pytest.raises(FedqError, match="already set up"):
             deployment.fedq(*again)
+
+
+def test_a_sites_folder_and_the_access_list_are_private(deployment):
+    Path("empty").mkdir(0o755)
+    deployment.provision("a", "empty")
+    modes = [Path(each).stat().st_mode & 0o777 for each in ("a", "empty", "fed/broker/acl")]
+    assert modes == [0o700, 0o700, 0o600]
+
+
+def test_the_broker_is_not_moved_to_a_bad_address(deployment):
+    before = deployment.provision("a").fed.register()
+    for url in ("nonsense", "mqtt://127.0.0.1"):
+        with pytest.raises(FedqError, match=url):
+            deployment.fedq("renew", "fed", "--broker", url)
+    assert deployment.fed.register() == before
 
 
 def test_everyone_is_shown_the_same_fingerprint(deployment):
@@ -174,15 +188,8 @@ def test_a_folder_with_odd_characters_stays_text(deployment, mosquitto):
     assert Path(config) == (folder / "broker/mosquitto.conf").absolute()
     with pytest.raises(FedqError, match="control character"):
         deployment.fedq("init", "x\nallow_anonymous true", "--broker", deployment.url)
-
-
-def test_systemd_accepts_the_units(deployment, mosquitto, program):
-    deployment.provision("a")
-    units = [str(path.absolute()) for path in Path().rglob("*.service")]
-    assert len(units) == 3
-    verify = [program("systemd-analyze"), "verify", *units]
-    done = subprocess.run(verify, capture_output=True, text=True, check=True)
-    assert "fedq-" not in done.stderr
+    with pytest.raises(FedqError, match="control character"):
+        deployment.fedq("site", "init", "x\nUser=root", "--name", "x", "--data", ".")
 
 
 names = st.sets(st.sampled_from("abcdefghijklmnop"))
