@@ -65,6 +65,11 @@ def test_a_bed_set_however_its_lists_are_saved(bed, save):
     ]
 
 
+def test_a_header_in_a_fam_file_is_nobody(bed):
+    (bed / "g.fam").write_text("fid iid pat mat sex y\n" + (bed / "g.fam").read_text())
+    assert open_genotypes(bed).ids == ["a", "b", "007"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -75,6 +80,8 @@ def test_a_bed_set_however_its_lists_are_saved(bed, save):
         ("g.fam", b"", "is empty"),
         ("g.fam", b"\xff\xfe\x00", "not UTF-8"),
         ("g.fam", b"f a\n" * 9, "does not fit 9 people"),
+        ("g.fam", b"f a\nf b\n", "does not fit 2 people"),
+        ("g.bed", b"\x6c\x1b\x01", "holds 0"),
         ("h.pgen", b"", "2 genotype sets"),
     ],
 )
@@ -121,6 +128,13 @@ def test_vcf_dosages_come_before_calls_and_are_converted_once(tmp_path, library)
     written = rows.stat().st_mtime_ns
     open_genotypes(folder, cache)
     assert rows.stat().st_mtime_ns == written
+
+
+def test_dosages_are_found_in_any_header_and_may_all_be_missing(tmp_path, library):
+    library("cyvcf2")
+    records = "1 10 . A G . . . DS 0.75 . 0\n1 20 . C A,T . . . GT:DS 0/1:. 2/2:. 0/0:.\n"
+    write_vcf(tmp_path, records, DS.replace("ID=DS,Number=A", "Number=A,ID=DS"))
+    np.testing.assert_array_equal(everything(tmp_path)[1], [[0.75, NAN, 0], [1, 0, 0], [0, 2, 0]])
 
 
 def test_a_damaged_vcf_record_is_named_and_not_quoted(tmp_path, library, capfd):

@@ -167,9 +167,5 @@ def test_the_check_shows_how_a_folder_is_read(world):
     assert (world.folder / "dropped.tsv").read_text().count("few_carriers") == 1
     assert f"{(world['ill'] == 2).sum()} cases (coded '2')" in text
     assert "Usable variants: 3 of 4\n  dropped as few_carriers: 1" in text
-    assert text.splitlines()[-3].split()[-4:] == [
-        "G",
-        "A",
-        f"{world.copies[1].mean() / 2:.7g}",
-        "60",
-    ]
+    frequency = f"{world.copies[1].mean() / 2:.7g}"
+    assert text.splitlines()[-3].split()[-4:] == ["G", "A", frequency, "60"]

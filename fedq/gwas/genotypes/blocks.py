@@ -1,6 +1,7 @@
 """A few variants' genotypes for everyone in a file, as hard calls or as dosages."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,9 +113,9 @@ def pack(copies: NDArray[np.integer]) -> NDArray[np.uint8]:
 def read_rows(path: Path, offset: int, width: int, rows: Rows) -> NDArray[np.uint8]:
     """Rows of `width` bytes. Read, not mapped, so that resident memory stays flat."""
     out = np.empty((len(rows), width), np.uint8)
-    breaks = (np.flatnonzero(rows[1:] - rows[:-1] != 1) + 1).tolist()
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
     with path.open("rb") as file:
-        for start, stop in zip([0, *breaks], [*breaks, len(rows)], strict=True):
+        for start, stop in pairwise([*starts, len(rows)]):
             file.seek(offset + int(rows[start]) * width)
             if file.readinto(out[start:stop].data) != (stop - start) * width:
                 raise FedqError(f"{path} has become shorter since it was opened.")

@@ -26,7 +26,9 @@ def open_bed(path: Path, people: int) -> Reader:
             )
     width = -(-people // 4)
     count, spare = divmod(path.stat().st_size - len(BED_MAGIC), width)
-    if spare:
+    # A last byte's unused bits are zeros. If they vary, they are people whom the .fam file lacks.
+    last = read_rows(path, len(BED_MAGIC), width, np.arange(min(count, 100)))[:, -1]
+    if spare or (people % 4 and np.unique(last >> 2 * (people % 4)).size > 1):
         raise FedqError(f"The size of {path} does not fit {people:,} people.", _EXPORT_AGAIN)
     return count, lambda rows: Calls(read_rows(path, len(BED_MAGIC), width, rows), people)
 
@@ -108,7 +110,7 @@ def _variant_lines(path: Path) -> pl.LazyFrame:
 
 
 def _lines(path: Path) -> tuple[pl.LazyFrame, list[str]]:
-    """The numbered lines of data, and the names in the `#` header if there is one."""
+    """The numbered lines of data, and the names in the header if there is one."""
     text = pl.col("text")
     lines = (
         pl.scan_lines(path, name="text", row_index_name="line", row_index_offset=1, glob=False)
@@ -116,9 +118,11 @@ def _lines(path: Path) -> tuple[pl.LazyFrame, list[str]]:
         .filter(text != "", ~text.str.starts_with("##"))
     )
     first = _collect(lines.head(1), path)["text"][0]
-    if not first.startswith("#"):
+    names = first.removeprefix("#").upper().split()
+    # Taken for a person, a header would give everyone the next one's genotypes.
+    if not first.startswith("#") and "IID" not in names[:2]:
         return lines, []
-    return lines.filter(~text.str.starts_with("#")), first[1:].upper().split()
+    return lines.slice(1).filter(~text.str.starts_with("#")), names
 
 
 def _fields(lines: pl.LazyFrame, names: list[str], **wanted: str) -> pl.LazyFrame:

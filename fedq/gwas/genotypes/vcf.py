@@ -25,7 +25,7 @@ _STEPS, _MISSING = 16384, 65535
 
 class Converted:
     def __init__(self, path: Path, cache: Path | TemporaryDirectory[str]) -> None:
-        self._path, self._keep_alive = path, cache
+        self._path, self._cache = path, cache  # A temporary folder lasts while it is held.
         try:
             # Its warnings quote the file's contents.
             cyvcf2.cyvcf2.set_htslib_log_level(0)
@@ -37,11 +37,11 @@ class Converted:
         self.people = pl.DataFrame({"id": source.samples}).select(
             family=pl.lit(None, pl.String), id="id", male=pl.lit(None, pl.Boolean)
         )
-        self._imputed = "##FORMAT=<ID=DS," in source.raw_header
+        self._imputed = any(h.type == "FORMAT" and h["ID"] == "DS" for h in source.header_iter())
         self._width = 2 * self.people.height if self._imputed else -(-self.people.height // 4)
         state = path.stat()
         stamp = f"{FORMAT} {path.resolve()} {state.st_size} {state.st_mtime_ns}".encode()
-        folder = cache if isinstance(cache, Path) else Path(cache.name)
+        folder = self._cache if isinstance(self._cache, Path) else Path(self._cache.name)
         self._rows = folder / f"vcf-{digest('vcf', stamp).hex()[:16]}.rows"
         self._listed = self._rows.with_suffix(".pvar")
         if not self._rows.exists():
@@ -103,7 +103,8 @@ class Converted:
             return pack(copies)
         dosages = np.where(copies == 3, np.nan, copies)
         given = record.format("DS") if "DS" in record.FORMAT else None
-        if given is not None and alternatives:
+        # Where everyone's is missing, htslib gives one column, however many alleles there are.
+        if given is not None and alternatives and not _all_missing(given):
             if given.dtype.kind != "f" or given.shape[1] != alternatives:
                 raise self._damaged(number, "lacks a Float DS for each alternative allele")
             # Some tools write a haploid dosage from 0 to 1, and some from 0 to 2.
@@ -118,3 +119,7 @@ class Converted:
         return FedqError(
             f"{self._path}: record {number:,} {fault}.", "Export it again, or remove that record."
         )
+
+
+def _all_missing(given: NDArray[Any]) -> bool:
+    return given.dtype.kind == "f" and bool(np.isnan(given).all())
