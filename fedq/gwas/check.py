@@ -13,6 +13,7 @@ from fedq.gwas.regression.quality import measure, usable
 from fedq.gwas.samples.cohort import Cohort, read_cohort
 from fedq.gwas.settings import GwasTask, MetaTask
 from fedq.gwas.significance import inflation
+from fedq.gwas.sumstats.carriers import GIVE_N
 from fedq.gwas.sumstats.reader import read_sumstats
 from fedq.gwas.variants import Variants
 
@@ -25,7 +26,7 @@ SHOWN_COLUMNS = (
 
 def describe_sumstats(path: Path, task: MetaTask, dropped: Path | None = None) -> str:
     file = read_sumstats(path)
-    screened = screen(file.table, task, task.match == "rsid")
+    screened = screen(file.table, file.floors, task, task.match == "rsid")
     if dropped is not None:
         write_dropped(dropped, file.table.select("line", variant="name"), screened.faults)
     variants, statistics = screened.variants, screened.statistics
@@ -46,8 +47,10 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
         "errors, and A/T and C/G SNPs are used only if all sites share a strand.": (
             np.isnan(statistics.frequency).all()
         ),
-        "there are no sample sizes, so rare variants cannot be held back, and the results will "
-        "have no n.": np.isnan(statistics.n).all(),
+        "there are no sample sizes, so the results will have no n.": np.isnan(statistics.n).all(),
+        f"some variants have no sample size, and may be too rare to leave. {GIVE_N}": (
+            "rare_without_n" in screened.dropped
+        ),
         "there is no imputation quality, so min_info drops nothing.": (
             task.min_info > 0 and "info" not in table.columns
         ),

@@ -34,6 +34,8 @@ class Fault(IntEnum):
     # Only genotypes have these.
     MANY_MISSING = 17
     HARDY_WEINBERG = 18
+    # Only summary statistics have this.
+    RARE_WITHOUT_N = 19
 
 
 def blame(faults: Faults, wrong: NDArray[np.bool_], fault: Fault) -> None:

@@ -37,6 +37,7 @@ PALINDROMES = ("A/T", "C/G")
 STRANDED = {"A/C": 0, "T/G": 0, "A/G": 1, "T/C": 1}
 
 _SNP_CODES = STRANDED | {"A/T": 2, "C/G": 3}
+_is_allele = re.compile(f"(?!NA?$){ALLELE}").fullmatch
 _DIGITS = {"1": "A", "2": "C", "3": "G", "4": "T"}
 _MITOCHONDRION, _MITOCHONDRION_LENGTH = 25, 16_600
 _CHROMOSOMES = {str(number): number for number in range(1, 26)} | {
@@ -84,8 +85,9 @@ class Variants:
         return np.array([pair in PALINDROMES for pair in self.pairs], bool).take(self.pair)
 
 
-def blocks(size: int) -> Iterator[slice]:
-    return (slice(start, start + BLOCK_VARIANTS) for start in range(0, size, BLOCK_VARIANTS))
+def blocks(size: int, each: int | None = None) -> Iterator[slice]:
+    each = each or BLOCK_VARIANTS
+    return (slice(start, min(start + each, size)) for start in range(0, size, each))
 
 
 def identify(
@@ -223,8 +225,7 @@ def _spell(effect: str, other: str, effect_is_reference: bool) -> tuple[str, boo
     # Simulated data has alleles such as D and d, which differ only in case.
     if bases or effect.upper() != other.upper():
         effect, other = effect.upper(), other.upper()
-    known = all(re.fullmatch(ALLELE, each) and each not in ("N", "NA") for each in (effect, other))
-    if not known or effect == other:
+    if effect == other or not (_is_allele(effect) and _is_allele(other)):
         return "", False
     if bases and len(effect) != len(other):
         flip = effect_is_reference

@@ -38,7 +38,8 @@ def test_the_manuals_example(consortium, cohort, tmp_path):
 
 
 def test_the_manual_names_every_setting_role_and_reason():
-    reasons = (fault.name.lower() for fault in Fault if 0 < fault < Fault.MANY_MISSING)
+    genotypes_only = Fault.MANY_MISSING, Fault.HARDY_WEINBERG
+    reasons = (fault.name.lower() for fault in Fault if fault not in genotypes_only)
     names = (*MetaTask.__struct_fields__, *ROLES, *reasons)
     assert [name for name in names if f"`{name}`" not in MANUAL] == []
 
@@ -63,7 +64,9 @@ def test_hapmap_agrees_with_plink(real_data, program, tmp_path):
     theirs = pl.DataFrame(rows, header, orient="row").filter(N="3")
     ours = pl.read_csv(tmp_path / "out" / "results.tsv", separator="\t", null_values="NA")
     both = ours.join(theirs, left_on="rsid", right_on="SNP")
-    assert both.height == ours.height == theirs.height > 13_000
+    assert both.height == ours.height > 13_000
+    # --assoc gives no N. At one site this SNP has one copy among cases and one among controls.
+    assert set(theirs["SNP"]) - set(ours["rsid"]) == {"rs6010077"}
     sign = np.where(both["effect_allele"] == both["A1"], 1, -1)
     for column, found, printed in (
         ("OR", np.exp(sign * both["beta"].to_numpy()), {"abs": 5.1e-5}),

@@ -163,12 +163,41 @@ def test_a_variant_with_few_carriers_is_not_listed(consortium, cohort):
         consortium.job(min_carriers=1)
 
 
-def test_without_frequencies_a_rare_variant_is_known_by_its_standard_error(consortium, cohort):
-    copies = np.r_[1, 2, 4, 10, np.linspace(100, 1000, 296)]
-    error = 1 / np.sqrt(copies * (1 - copies / 2000))
-    bare = cohort(0, 300).drop("EAF").with_columns(SE=error)
-    table, _ = consortium.run([bare, cohort(1, 300), cohort(2, 300)])
-    assert table["rsid"].to_list() == [f"rs{number}" for number in range(3, 301)]
+def with_rare_variants(cohort, size, deviation=1.0):
+    """1,000 people, in whom the first variants have 1, 2, 4 and 10 copies."""
+    copies = np.r_[1, 2, 4, 10, np.linspace(100, 1000, size - 4)]
+    error = deviation / np.sqrt(copies * (1 - copies / 2000))
+    return cohort(0, size).with_columns(EAF=copies / 2000, SE=error, N=1000)
+
+
+@pytest.mark.parametrize("size", [40, 300])
+@pytest.mark.parametrize("deviation", [0.1, 1, 30])
+@pytest.mark.parametrize(("lacks", "first"), [(["EAF"], 3), (["N"], 5), (["EAF", "N"], 5)])
+def test_rare_variants_stay_whatever_a_file_lacks(
+    consortium, cohort, size, deviation, lacks, first
+):
+    bare = with_rare_variants(cohort, size, deviation).drop(lacks)
+    table, _ = consortium.run([bare, cohort(1, size), cohort(2, size)])
+    first = 3 if deviation == 0.1 else first  # So small an SE takes many copies.
+    assert table["rsid"].to_list() == [f"rs{number}" for number in range(first, size + 1)]
+
+
+def test_without_n_an_odds_ratios_standard_error_counts_copies(consortium, cohort):
+    bare = with_rare_variants(cohort, 40, 2).drop("N").with_columns(pl.col("BETA").exp())
+    table, _ = consortium.run([bare.rename({"BETA": "OR"}), cohort(1), cohort(2)])
+    assert table["rsid"][0] == "rs3"
+
+
+def test_a_site_can_state_the_n_that_its_file_lacks(consortium, cohort):
+    cohorts = [with_rare_variants(cohort, 40).drop("N"), cohort(1), cohort(2)]
+    consortium.run(cohorts)
+    assert (consortium.folder / "a" / "dropped.tsv").read_text().count("rare_without_n") == 4
+    consortium.federation.notes.clear()
+    (consortium.folder / "a.tsv.columns.toml").write_text("n = 1000")
+    assert consortium.run(cohorts)[0]["rsid", "n"].row(0) == ("rs3", 3003)
+    (consortium.folder / "a.tsv.columns.toml").write_text("n = 1001")
+    with pytest.raises(FedqError, match="with other data, at a"):
+        consortium.run(cohorts)
 
 
 def test_random_effects_need_five_holders_and_take_one_variance(consortium, cohort):

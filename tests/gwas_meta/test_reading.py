@@ -10,6 +10,7 @@ from fedq.gwas.check import describe_sumstats
 from fedq.gwas.meta.screening import screen
 from fedq.gwas.settings import MetaTask
 from fedq.gwas.sumstats import delimited
+from fedq.gwas.sumstats.carriers import Floors
 from fedq.gwas.sumstats.reader import mapping_path, read_sumstats
 from support.command import fedq
 
@@ -31,8 +32,12 @@ def read(tmp_path):
     return read
 
 
-def usable(table):
-    return table[sorted(screen(table, MetaTask()).variants.rows)]
+def screened(table):
+    return screen(table, Floors(), MetaTask(), False)
+
+
+def usable(file):
+    return file.table[sorted(screen(file.table, file.floors, MetaTask(), False).variants.rows)]
 
 
 @pytest.mark.parametrize(
@@ -128,8 +133,8 @@ def test_blocks_keep_rows_whole_and_lines_numbered(read, monkeypatch):
     ],
 )
 def test_a_bad_row_is_dropped_alone(read, row, reason):
-    screened = screen(read(CLEAN + row), MetaTask())
-    assert (len(screened.variants), screened.dropped) == (2, {reason: 1})
+    found = screened(read(CLEAN + row))
+    assert (len(found.variants), found.dropped) == (2, {reason: 1})
 
 
 def test_only_additive_tests_that_converged_are_kept(read):
@@ -137,7 +142,7 @@ def test_only_additive_tests_that_converged_are_kept(read):
     text = "#CHROM REF ALT A1 BETA SE POS TEST ERRCODE\n" + "\n".join(
         f"1 A C C 1 1 {r}" for r in rows
     )
-    assert screen(read(text), MetaTask()).dropped == {"not_additive": 1, "failed_test": 1}
+    assert screened(read(text)).dropped == {"not_additive": 1, "failed_test": 1}
 
 
 def test_an_indel_is_known_by_its_reference_allele(read):
@@ -147,7 +152,7 @@ def test_an_indel_is_known_by_its_reference_allele(read):
         "CHR BP A1 A2 BETA SE\n1 9 GT G 1 1",
         "CHR BP A1 A2 BETA SE\n1 9 G GT 1 1",
     )
-    found = [screen(read(text), MetaTask()).variants for text in texts]
+    found = [screened(read(text)).variants for text in texts]
     assert [each.keys[0] == found[0].keys[0] for each in found] == [True, True, True, False]
     assert [each.flipped[0] for each in found[:3]] == [True, True, False]
 
@@ -214,6 +219,19 @@ def test_a_mapping_names_the_columns(read):
         read(CLEAN, mapping)
 
 
+def test_odds_ratios_under_a_betas_heading_need_a_decision(read):
+    def text(effects):
+        return "SNP A1 A2 Effect SE\n" + "".join(f"rs1 A C {each} 0.1\n" for each in effects)
+
+    ratios = [0.8, 0.95, 1.05, 1.2] * 5
+    with pytest.raises(FedqError, match='odds_ratio = "Effect"'):
+        read(text(ratios))
+    assert read(text([0.01, 0.02, 0.03, 1.2] * 5)).height == 20
+    assert read(text([*ratios, -0.1])).height == 21
+    assert read(text(ratios), 'odds_ratio = "Effect"')["beta"][0] == pytest.approx(math.log(0.8))
+    assert read(text(ratios), 'beta = "Effect"')["beta"][0] == 0.8
+
+
 def test_plinks_other_allele_comes_from_the_bim(read, tmp_path):
     (tmp_path / "c.bim").write_text("1\trs1\t0\t9\tC\tA\n1\trs2\t0\t10\tG\tT\n")
     text = " CHR SNP BP A1 TEST NMISS BETA STAT\n 1 rs2 10 T ADD 90 1 4\n 1 rs1 9 C ADD 90 1 2\n"
@@ -248,7 +266,7 @@ def test_only_offered_columns_are_read(read):
     ],
 )
 def test_files_that_real_tools_wrote(real_data, name, count, effect, other, beta):
-    table = usable(read_sumstats(real_data / "sumstats" / name).table)
+    table = usable(read_sumstats(real_data / "sumstats" / name))
     assert table.height == count
     assert table["effect", "other", "beta"].row(0) == (effect, other, pytest.approx(beta))
 

@@ -208,19 +208,20 @@ def _would_subtract(changes: Mapping[str, str]) -> FedqError:
 def _union(listings: Mapping[str, Listing]) -> Keys:
     union = np.zeros(0, np.uint64)
     for listing in listings.values():
-        keys = listing.keys.keys()
-        if not union.size:
-            union = keys
-        elif not np.array_equal(keys, union):
-            at = np.searchsorted(union, keys)
-            new = union.take(at, mode="clip") != keys
-            union = np.insert(union, at[new], keys[new])
+        merged, repeated = _merge(union, listing.keys.keys())
+        union = merged[~repeated]
     return union
 
 
 def _among(union: Keys, keys: Keys) -> Mask:
-    if keys.size == union.size:
-        return np.ones(union.size, bool)
-    found = np.zeros(union.size, bool)
-    found[np.searchsorted(union, keys)] = True
-    return found
+    _, repeated = _merge(union, keys)
+    return np.roll(repeated, -1)[~repeated]
+
+
+def _merge(these: Keys, those: Keys) -> tuple[Keys, Mask]:
+    """Both in order, and which equal the one before. A stable sort merges two runs in one pass."""
+    merged = np.concatenate((these, those))
+    merged.sort(kind="stable")
+    repeated = np.zeros(merged.size, bool)
+    np.equal(merged[1:], merged[:-1], out=repeated[1:])
+    return merged, repeated

@@ -49,16 +49,12 @@ CENSUS_ID_BYTES = 32
 
 @dataclass(frozen=True)
 class Share:
-    """A site's part in a checked census. A sum has a slot for each of `tally`'s variants.
-
-    The arrays have an entry for each variant that this site contributes, in the slots' order.
-    """
+    """A site's part in a checked census. The arrays have an entry for each slot of `tally`."""
 
     census: memoryview
     census_id: bytes
     tally: Tally
-    slots: Rows
-    # Its row in the table that was given to `identify`.
+    # The row in the table that was given to `identify`, or -1 where this site is no holder.
     rows: Rows
     # Whether to turn that row round: β to -β, a dosage g to 2 - g.
     flipped: Mask
@@ -83,7 +79,7 @@ class Holder:
         marks: Mapping[str, Mask] | None = None,
     ) -> None:
         self._context, self._note = context, f"gwas/holders/{trait}"
-        self._keys, self._rows, self._flipped = variants.keys, variants.rows, variants.flipped
+        self._rows, self._flipped = variants.rows, variants.flipped
         self._palindromes = np.flatnonzero(palindromic := variants.palindromic)
         stated = frequency[self._palindromes]
         self._counted_frequency = np.where(variants.flipped[self._palindromes], 1 - stated, stated)
@@ -112,7 +108,7 @@ class Holder:
         """Checks `Catalogue.census`. After `keep`, even across a crash, its `census_id` will do."""
         if len(census) == CENSUS_ID_BYTES:
             census, keep = self._kept(bytes(census)), False
-        tally = self._verify(decode(census, Census))
+        tally, slots, own = self._verify(decode(census, Census))
         min_size = self._context.job.groups.min_size
         if len(tally.holders) < min_size or (tally.count() < min_size).any():
             raise Rejected("too_few_holders")
@@ -122,15 +118,16 @@ class Holder:
                 file.write(census)
                 file.flush()
                 os.fsync(file.fileno())
-        slots = np.flatnonzero(tally.holds(self._context.name))
-        own: Rows | slice = slice(None)
-        if slots.size < self._keys.size:
-            own = np.searchsorted(self._keys, tally.keys[slots])
-        flipped, votes = self._line_up(tally)
-        flipped, votes = flipped[own], votes[own]
+        rows, flipped = np.full(tally.size, -1), np.zeros(tally.size, bool)
+        votes, held = np.zeros(tally.size, np.int32), tally.holds(self._context.name)
+        rows[slots] = self._rows[own]
+        flipped[slots], votes[slots] = (each[own] for each in self._line_up(tally))
+        # A site lists some palindromes that it does not hold, since they cannot be lined up.
+        unclear = np.flatnonzero(slots & ~held)
+        rows[unclear], flipped[unclear], votes[unclear] = -1, False, 0
         # The votes for the rare letter are a frequency column too.
-        votes[(tally.count(FREQUENCY) < min_size)[slots]] &= 1
-        return Share(memoryview(census), census_id, tally, slots, self._rows[own], flipped, votes)
+        votes[tally.count(FREQUENCY) < min_size] &= 1
+        return Share(memoryview(census), census_id, tally, rows, flipped, votes)
 
     def contribution(
         self,
@@ -154,7 +151,8 @@ class Holder:
         context = blake3(share.census_id + terms).digest()
         return Contribution(values.ravel(), context, frozenset(tally.holders), notes=notes)
 
-    def _verify(self, census: Census) -> Tally:
+    def _verify(self, census: Census) -> tuple[Tally, Mask, Mask]:
+        """With the slots that this site listed, and those of its variants that have a slot."""
         if self._context.name not in census.members:
             raise Rejected("not_in_census")
         keys = census.keys.keys()
@@ -164,7 +162,9 @@ class Holder:
             self._context.notary.verify(site, signed, member.signature)
             if site == self._context.name and signed != self._signed:
                 raise Rejected("data_changed")
-        return Tally.of(census, keys, unpack_bits(census.summed, keys.size))
+        summed = unpack_bits(census.summed, keys.size)
+        own = unpack_bits(census.members[self._context.name].held, keys.size)
+        return Tally.of(census, keys, summed), own[summed], summed[own]
 
     def _line_up(self, tally: Tally) -> tuple[Mask, NDArray[np.int32]]:
         """Flips, and votes: for the other allele as the effect allele, and for the rare letter."""

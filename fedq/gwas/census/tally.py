@@ -83,6 +83,8 @@ def _marks(member: Member, size: int, palindromes: Palindromes) -> Iterator[tupl
         own = unpack_bits(member.marks[mark], length)
         if length == size:
             return own
+        if own.all():
+            return listed
         bits = np.zeros(size, bool)
         bits[listed] = own
         return bits

@@ -11,13 +11,12 @@ from fedq.gwas.faults import Fault, Faults, blame, count_faults
 from fedq.gwas.meta.sums import MAX_ERROR_BITS, MAX_SAMPLES, MAX_Z_BITS, Remarks, Span
 from fedq.gwas.settings import SharedSettings
 from fedq.gwas.significance import inflation
+from fedq.gwas.sumstats.carriers import Floors, minor_copies
 from fedq.gwas.variants import Floats, Mask, Variants, identify
 
 # With fewer variants, a fingerprint could be searched for the statistics behind it.
 FINGERPRINT_VARIANTS = 3
 FINGERPRINT_BYTES = 4
-# With fewer, the standard errors do not show which variants are common.
-IMPLYING_VARIANTS = 200
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,12 @@ class Screened:
         return count_faults(self.faults)
 
 
-def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False) -> Screened:
-    """`table` has the columns of `identify`, and `beta`, `standard_error`, `frequency` and `n`.
+def screen(
+    table: pl.DataFrame, floors: Floors, settings: SharedSettings, by_name: bool
+) -> Screened:
+    """`table` has the columns of `identify`, `beta` and `standard_error`.
 
-    It may have `maf`, `info` and `fault`. If most rows have no position, it is keyed by name.
+    It may have `frequency`, `maf`, `n`, `info` and `fault`. Without positions it is keyed by name.
     """
     beta, error, frequency, n = (
         _floats(table, name) for name in ("beta", "standard_error", "frequency", "n")
@@ -76,7 +77,7 @@ def screen(table: pl.DataFrame, settings: SharedSettings, by_name: bool = False)
     remarks = Remarks(span, fingerprint if z.size >= FINGERPRINT_VARIANTS else b"")
     del z
 
-    _filter(table, settings, faults, error, frequency, n)
+    _filter(table, floors, settings, faults, error)
     by_name |= table["position"].null_count() > table.height / 2
     variants, faults = identify(table, by_name, faults, (beta, error))
     return Screened(variants, faults, Statistics(beta, error, frequency, n, correction), remarks)
@@ -90,13 +91,9 @@ def _floats(table: pl.DataFrame, name: str) -> Floats:
 
 
 def _filter(
-    table: pl.DataFrame,
-    settings: SharedSettings,
-    faults: Faults,
-    error: Floats,
-    frequency: Floats,
-    n: Floats,
+    table: pl.DataFrame, floors: Floors, settings: SharedSettings, faults: Faults, error: Floats
 ) -> None:
+    frequency, n = _floats(table, "frequency"), _floats(table, "n")
     maf = 1 - frequency
     np.minimum(maf, frequency, out=maf)
     if "maf" in table.columns:
@@ -107,21 +104,10 @@ def _filter(
         blame(faults, maf < settings.min_maf - 1e-12, Fault.LOW_MAF)
     if settings.min_info:
         blame(faults, _floats(table, "info") < settings.min_info, Fault.LOW_INFO)
-    if (unknown := np.isnan(maf)).any():
-        maf[unknown] = _implied_maf(error, n, faults == 0)[unknown]
-    maf *= n
-    blame(faults, maf < (settings.min_carriers - 0.5) / 2, Fault.FEW_CARRIERS)
-
-
-def _implied_maf(error: Floats, n: Floats, sound: Mask) -> Floats:
-    """1 / (N SE²) goes with p(1 - p), which is near 1/4 in a file's most informative variants."""
-    with np.errstate(all="ignore"):
-        information = 1 / (n * error * error)
-    known = information[sound & (information > 0)]
-    if known.size < IMPLYING_VARIANTS:
-        return np.full(error.size, np.nan)
-    maf: Floats = (1 - np.sqrt(1 - (information / np.quantile(known, 0.99)).clip(0, 1))) / 2
-    return maf
+    copies = minor_copies(maf, n, error, faults == 0, floors)
+    few = copies < settings.min_carriers - 0.5
+    blame(faults, few & np.isnan(n), Fault.RARE_WITHOUT_N)
+    blame(faults, few, Fault.FEW_CARRIERS)
 
 
 def _span(error: Floats, z: Floats, n: Floats, sound: Mask) -> Span:

@@ -1,6 +1,6 @@
 """A site's half of a meta-analysis. `holders` decides which variants leave; this, which columns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,19 +15,20 @@ from fedq.gwas.census.holders import VOTES_BITS, Holder, Share
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census
 from fedq.gwas.faults import in_words, write_dropped
 from fedq.gwas.meta.screening import Statistics, screen
-from fedq.gwas.meta.sums import FIXED, MAX_SAMPLES, RANDOM, SIZED, Allowed, Layout, Request, Span
+from fedq.gwas.meta.sums import FIXED, MAX_SAMPLES, RANDOM, SIZED, Allowed, Layout, Request
 from fedq.gwas.releases import CORRECTION, DATA, binding_note, encode_note, hash_files, pin
 from fedq.gwas.settings import MetaTask, SharedSettings
+from fedq.gwas.sumstats.carriers import GIVE_N, Floors
 from fedq.gwas.sumstats.reader import read_sumstats
-from fedq.gwas.variants import Floats, Keys, Rows
+from fedq.gwas.variants import Floats, Keys, Rows, blocks
 from fedq.gwas.wire import array, decode
 
 # Small enough that a block's working arrays stay in the processor's cache.
 BLOCK_VARIANTS = 1 << 14
 
 log = structlog.get_logger()
-# Returns a table in the columns that `screen` takes, and hashes of what it came from.
-Load = Callable[[], tuple[pl.DataFrame, dict[str, bytes]]]
+# A table in the columns that `screen` takes, and hashes of what it came from.
+Loaded = tuple[pl.DataFrame, Floors, dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class MetaSite:
         context: SiteContext,
         settings: SharedSettings,
         trait: str,
-        load: Load,
+        load: Callable[[], Loaded],
         keep: bool = True,
     ) -> None:
         self._context, self._settings, self._trait, self._load = context, settings, trait, load
@@ -92,7 +93,7 @@ class MetaSite:
         if not self._keep:
             self._listed = None
         if name == FIXED:
-            _fill_fixed(words, statistics, share, allowed, layout, request.span)
+            _fill_fixed(words, statistics, share, allowed, layout)
         else:
             _fill_random(words, statistics, share, layout, between)
         return contribution
@@ -109,12 +110,14 @@ class MetaSite:
     def _prepare(self, by_name: bool) -> _Listed:
         # A site with genotypes has listed its dropped variants already, and these are failed tests.
         name = "dropped.tsv" if isinstance(self._settings, MetaTask) else "dropped-tests.tsv"
-        (table, sources), report = self._load(), self._context.folder / name
-        screened = screen(table, self._settings, by_name)
+        (table, floors, sources), report = self._load(), self._context.folder / name
+        screened = screen(table, floors, self._settings, by_name)
         write_dropped(report, table.select("line", variant="name"), screened.faults)
         del table
         variants, statistics = screened.variants, screened.statistics
         log.debug("variants read", usable=len(variants), **screened.dropped)
+        if rare := screened.dropped.get("rare_without_n"):
+            log.warning(f"{rare:,} variants may be too rare to leave. {GIVE_N}")
         if not len(variants):
             raise FedqError(
                 f"{self._context.data} has no usable variant ({in_words(screened.dropped)}).",
@@ -129,9 +132,8 @@ class MetaSite:
         self, statistics: Statistics, share: Share, between: Floats
     ) -> dict[str, bytes]:
         """Each further τ² would be two more equations for the holders' β and SE."""
-        name, asked = f"gwas/between/{self._trait}", (between > 0)[share.slots]
-        slots, error = share.slots[asked], statistics.error[share.rows[asked]]
-        tags: Keys = share.tally.keys[slots] ^ error.view(np.uint64)
+        name, slots = f"gwas/between/{self._trait}", (between > 0) & (share.rows >= 0)
+        tags: Keys = share.tally.keys[slots] ^ statistics.error[share.rows[slots]].view(np.uint64)
         record = pl.DataFrame({"tag": tags, "between": between[slots]})
         if (note := binding_note(self._context, name)) is not None:
             old_tags, old_values = decode(note, tuple[memoryview, memoryview])
@@ -144,48 +146,52 @@ class MetaSite:
         return {name: encode_note(self._context, [column.data for column in columns])}
 
 
-def _blocks(share: Share) -> Iterator[tuple[slice, Rows | slice, Rows]]:
-    """Runs of the share's entries, with their slots and rows."""
-    for start in range(0, share.slots.size, BLOCK_VARIANTS):
-        part = slice(start, start + BLOCK_VARIANTS)
-        slots = share.slots[part]
-        whole = slots[-1] - slots[0] + 1 == slots.size
-        yield part, slice(slots[0], slots[-1] + 1) if whole else slots, share.rows[part]
-
-
-def _put(
-    words: NDArray[np.int64], layout: Layout, slots: Rows | slice, values: Mapping[str, Floats]
-) -> None:
-    for name, column in layout.columns.items():
-        for row, encoded in zip(words[column.rows], column.scale.encode(values[name]), strict=True):
-            row[slots] = encoded
-
-
 def _fill_fixed(
-    words: NDArray[np.int64],
-    statistics: Statistics,
-    share: Share,
-    allowed: Allowed,
-    layout: Layout,
-    span: Span,
+    words: NDArray[np.int64], statistics: Statistics, share: Share, allowed: Allowed, layout: Layout
 ) -> None:
-    for part, slots, rows in _blocks(share):
-        flipped = share.flipped[part]
+    for block in blocks(share.tally.size, BLOCK_VARIANTS):
+        rows, flipped = share.rows[block], share.flipped[block]
         sign = 1.0 - 2.0 * flipped
-        beta, weight = statistics.beta[rows] * sign, 1 / np.square(statistics.error[rows])
+        beta, weight = _weighted(statistics, rows, sign, 0)
         # `fmax` makes zeros of NaNs, all of which are in columns that are not allowed.
-        n = np.rint(np.fmax(statistics.n[rows], 0)) * allowed.n[slots]
-        frequency = np.fmax(statistics.frequency[rows] * sign + flipped, 0)
-        frequency *= np.where(allowed.frequency_weighted[slots], n, 2.0**span.most_n)
+        n = np.rint(np.fmax(_held(statistics.n, rows), 0)) * allowed.n[block]
+        frequency = np.fmax(_held(statistics.frequency, rows) * sign + flipped, 0)
+        frequency *= np.where(allowed.frequency_weighted[block], n, 2.0**layout.span.most_n)
         values = {
             "weight": weight,
             "effect": weight * beta,
-            "chi2": weight * beta * beta * allowed.q[slots],
-            "weight2": weight * weight * allowed.random[slots],
-            "frequency": frequency * allowed.frequency[slots],
+            "chi2": weight * beta * beta * allowed.q[block],
+            "weight2": weight * weight * allowed.random[block],
+            "frequency": frequency * allowed.frequency[block],
         }
-        _put(words, layout, slots, values)
-        words[-1][slots] = n.astype(np.int64) << VOTES_BITS | share.votes[part]
+        layout.put(words[:, block], values)
+        words[-1, block] = n.astype(np.int64) << VOTES_BITS | share.votes[block]
+
+
+def _fill_random(
+    words: NDArray[np.int64], statistics: Statistics, share: Share, layout: Layout, between: Floats
+) -> None:
+    """`words` has a column for each slot whose τ² is above zero."""
+    asked = np.flatnonzero(between)
+    for block in blocks(asked.size, BLOCK_VARIANTS):
+        slots = asked[block]
+        sign = 1.0 - 2.0 * share.flipped[slots]
+        beta, weight = _weighted(statistics, share.rows[slots], sign, between[slots])
+        layout.put(words[:, block], {"weight": weight, "effect": weight * beta})
+
+
+def _weighted(
+    statistics: Statistics, rows: Rows, sign: Floats, between: Floats | float
+) -> tuple[Floats, Floats]:
+    """β for the counted allele, and its weight."""
+    variance = np.square(_held(statistics.error, rows, np.inf)) + between
+    return _held(statistics.beta, rows) * sign, 1 / variance
+
+
+def _held(column: Floats, rows: Rows, otherwise: float = 0) -> Floats:
+    values = column[rows]
+    values[rows < 0] = otherwise
+    return values
 
 
 def _checked(between: Floats, allowed: Allowed) -> Floats:
@@ -196,28 +202,15 @@ def _checked(between: Floats, allowed: Allowed) -> Floats:
     return between
 
 
-def _fill_random(
-    words: NDArray[np.int64], statistics: Statistics, share: Share, layout: Layout, between: Floats
-) -> None:
-    """`words` has a column for each slot whose τ² is above zero."""
-    asked = np.flatnonzero(between)
-    for part, slots, rows in _blocks(share):
-        wanted = between[slots] > 0
-        weight = 1 / (np.square(statistics.error[rows]) + between[slots])[wanted]
-        beta = (statistics.beta[rows] * (1.0 - 2.0 * share.flipped[part]))[wanted]
-        columns = np.searchsorted(asked, share.slots[part][wanted])
-        _put(words, layout, columns, {"weight": weight, "effect": weight * beta})
-
-
 def participant(context: SiteContext) -> MetaSite:
     task = context.job.task
     if not isinstance(task, MetaTask):
         raise BrokenInvariantError("not a gwas-meta job")
 
-    def load() -> tuple[pl.DataFrame, dict[str, bytes]]:
+    def load() -> Loaded:
         file = read_sumstats(context.data, context.columns)
         roles = repr(sorted(file.headings.items())).encode()
-        return file.table, {"file": hash_files(context.data), "roles": roles}
+        return file.table, file.floors, {"file": hash_files(context.data), "roles": roles}
 
     # A file has one trait. If a job could name it, a new name would escape the site's records.
     site = MetaSite(context, task, "", load, keep=False)

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from fedq.contract import Findings, Study, StudyContext
 from fedq.errors import BrokenInvariantError
@@ -24,6 +23,7 @@ from fedq.gwas.meta.sums import (
     Remarks,
     Request,
     Span,
+    Sums,
 )
 from fedq.gwas.results import Slots, write_results
 from fedq.gwas.settings import MetaTask, SharedSettings
@@ -49,17 +49,6 @@ def _analyse(settings: SharedSettings, min_size: int, catalogue: Catalogue) -> A
     return Findings(analysis.write)
 
 
-class _Sums:
-    def __init__(self, layout: Layout, words: NDArray[np.int64]) -> None:
-        self.layout, self.words = layout, words.reshape(layout.words, -1)
-
-    def get(self, name: str, block: Slots) -> Floats:
-        """NaN for a column that was not summed."""
-        if (column := self.layout.columns.get(name)) is None:
-            return np.full(self.words[0, block].size, np.nan)
-        return column.scale.decode(self.words[column.rows, block])
-
-
 class _Analysis:
     def __init__(self, settings: SharedSettings, catalogue: Catalogue, allowed: Allowed) -> None:
         self._settings, self._catalogue, self._allowed = settings, catalogue, allowed
@@ -75,7 +64,7 @@ class _Analysis:
             "and the standard errors are too small."
             for sites in self._twins
         ]
-        self._random: tuple[Rows, _Sums] | None = None
+        self._random: tuple[Rows, Sums] | None = None
 
     def gather(self) -> Asking[None]:
         self._fixed = yield from self._sum(FIXED, self._span, self._catalogue.tally.size)
@@ -113,12 +102,12 @@ class _Analysis:
 
     def _sum(
         self, question: str, span: Span, slots: int, between: Floats | None = None
-    ) -> Asking[_Sums]:
+    ) -> Asking[Sums]:
         layout = Layout(question, span, len(self._catalogue.sites), self._settings.random_effects)
         variances = memoryview(b"") if between is None else between.astype("<f8").data
         payload = Request(memoryview(self._catalogue.census), span, variances).encode()
         words = yield from self._catalogue.ask(question, payload, layout.words * slots)
-        return _Sums(layout, words)
+        return Sums(layout, words)
 
     def _blocks(self) -> Iterator[slice]:
         return blocks(self._catalogue.tally.size)

@@ -4,6 +4,7 @@ With w = 1/SE², the first sum holds Σw, Σwβ, Σwβ² (for Q) and Σw² (for 
 and the sample size. The second, for random effects, holds Σw and Σwβ with w = 1/(SE² + τ²).
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from fedq.gwas.census.lists import FREQUENCY
 from fedq.gwas.census.tally import Tally
 from fedq.gwas.fixed_point import Scale
-from fedq.gwas.variants import Mask
+from fedq.gwas.variants import Floats, Mask, Rows
 from fedq.gwas.wire import Message
 
 FIXED, RANDOM = "fixed effects", "random effects"
@@ -75,13 +76,28 @@ class Layout:
                 bounds["weight2"] = -4 * least, -4 * most
             bounds["frequency"] = span.most_n, span.most_n
         self.columns: dict[str, Column] = {}
-        self.words = 0
+        self.span, self.words = span, 0
         for name, (top, smallest) in bounds.items():
             scale = Scale.spanning(top, smallest - PRECISION_BITS, sites)
             self.columns[name] = Column(scale, slice(self.words, self.words + scale.words))
             self.words += scale.words
         # The last word holds the sample size above the votes.
         self.words += question == FIXED
+
+    def put(self, words: NDArray[np.int64], values: Mapping[str, Floats]) -> None:
+        for name, column in self.columns.items():
+            words[column.rows] = column.scale.encode(values[name])
+
+
+class Sums:
+    def __init__(self, layout: Layout, words: NDArray[np.int64]) -> None:
+        self._columns, self.words = layout.columns, words.reshape(layout.words, -1)
+
+    def get(self, name: str, slots: slice | Rows) -> Floats:
+        """NaN for a column that was not summed."""
+        if (column := self._columns.get(name)) is None:
+            return np.full(self.words[0, slots].size, np.nan)
+        return column.scale.decode(self.words[column.rows, slots])
 
 
 @dataclass(frozen=True)

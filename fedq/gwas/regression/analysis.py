@@ -21,7 +21,7 @@ from fedq.gwas.algebra import solve, whitening
 from fedq.gwas.regression import steps
 from fedq.gwas.regression.steps import Matrix, Step
 from fedq.gwas.settings import GwasTask
-from fedq.gwas.variants import Floats, Mask, Rows
+from fedq.gwas.variants import Floats, Mask, Rows, blocks
 
 T = TypeVar("T")
 Summing = Generator[tuple[str, Step], Floats, T]
@@ -107,9 +107,8 @@ def _null_model(shared: int) -> Summing[Step]:
 
 def _scan(null: Step, found: Estimates, least_z: float) -> Summing[tuple[Rows, Floats]]:
     """Returns the slots whose |z| reaches `least_z`, and their slopes on the covariates."""
-    size, promising, kept = steps.batch(steps.SCAN, null.rank), [], []
-    for start in range(0, found.beta.size, size):
-        part = slice(start, min(start + size, found.beta.size))
+    promising, kept = [], []
+    for part in blocks(found.beta.size, steps.batch(steps.SCAN, null.rank)):
         sums = yield steps.SCAN, msgspec.structs.replace(null, span=(part.start, part.stop))
         slopes, score = sums[:, steps.SCAN_COLUMNS :], sums[:, steps.SCORE]
         information = sums[:, steps.INFORMATION] - np.vecdot(slopes, slopes)
@@ -125,15 +124,10 @@ def _scan(null: Step, found: Estimates, least_z: float) -> Summing[tuple[Rows, F
         found.frequency[part] = sums[:, steps.COPIES] / (2 * called)
         found.test[part] = np.where(collinear, Test.COLLINEAR, test)
         chosen = np.flatnonzero(np.abs(found.beta[part]) >= least_z * found.error[part])
-        promising.append(start + chosen)
+        promising.append(part.start + chosen)
         kept.append(slopes[chosen])
         del sums, slopes, score  # Their memory is free before the next sum arrives.
     return np.concatenate(promising), np.concatenate(kept)
-
-
-def _batches(name: str, null: Step, slots: Rows) -> list[slice]:
-    size = steps.batch(name, null.rank)
-    return [slice(start, start + size) for start in range(0, slots.size, size)]
 
 
 def _line(slopes: Floats, distance: Floats) -> Floats:
@@ -146,7 +140,7 @@ def _refit(null: Step, found: Estimates, slots: Rows, slopes: Floats) -> Summing
     points, rounds = _line(slopes, found.beta[slots].clip(-2, 2)), steps.MAX_ROUNDS[steps.REFIT]
     for turn in range(1, rounds + 1):
         going = np.zeros(slots.size, bool)
-        for part in _batches(steps.REFIT, null, slots):
+        for part in blocks(slots.size, steps.batch(steps.REFIT, null.rank)):
             sums = yield steps.REFIT, null.at(slots[part], points[part])
             tolerance = REFIT_TOLERANCE if turn < rounds else LAST_TOLERANCE
             going[part] = _advance(found, slots[part], points[part], sums, tolerance)
@@ -175,7 +169,7 @@ def _advance(found: Estimates, slots: Rows, points: Floats, sums: Floats, tolera
 
 def _firth(null: Step, found: Estimates, slots: Rows, slopes: Floats) -> Summing[None]:
     """The standard error is the one that gives the penalised likelihood ratio's p."""
-    for part in _batches(steps.FIRTH, null, slots):
+    for part in blocks(slots.size, steps.batch(steps.FIRTH, null.rank)):
         at = slots[part]
         signs = np.where(found.beta[at] < 0, -1.0, 1.0)
         sums = yield steps.FIRTH, null.at(at, _line(slopes[part], signs))

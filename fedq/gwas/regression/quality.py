@@ -21,6 +21,7 @@ from fedq.gwas.variants import (
     Floats,
     Mask,
     Variants,
+    blocks,
     identify,
 )
 
@@ -51,8 +52,8 @@ def measure(genotypes: Genotypes, cohort: Cohort, task: GwasTask) -> Quality:
     # A true association can put cases out of equilibrium.
     healthy = cohort.chosen.copy()
     healthy[cohort.chosen] = (cohort.trait == 0) | (task.model == "linear")
-    for start in range(0, count, _BATCH_VARIANTS):
-        rows = np.arange(start, min(start + _BATCH_VARIANTS, count))
+    for batch in blocks(count, _BATCH_VARIANTS):
+        rows = np.arange(batch.start, batch.stop)
         counts, controls = [], []
         for block in genotypes.blocks(rows, scale=4):
             counts.append(block.count(cohort.chosen))

@@ -15,7 +15,7 @@ from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census.holders import CENSUS_ID_BYTES, Holder, Share
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census
 from fedq.gwas.genotypes.sets import open_genotypes
-from fedq.gwas.meta.site import MetaSite
+from fedq.gwas.meta.site import Loaded, MetaSite
 from fedq.gwas.regression import ancestry, steps
 from fedq.gwas.regression.data import FORMAT, SiteData
 from fedq.gwas.regression.model import Panel
@@ -25,6 +25,7 @@ from fedq.gwas.releases import DATA, SITE_COVARIATES, pin
 from fedq.gwas.samples.cohort import read_cohort
 from fedq.gwas.samples.history import History
 from fedq.gwas.settings import GwasTask
+from fedq.gwas.sumstats.carriers import Floors
 from fedq.gwas.variants import Floats, Mask
 from fedq.gwas.wire import decode
 from fedq.tables import name_key
@@ -130,9 +131,7 @@ class GwasSite:
                 by_name.touch()
             listed = self._list(by_name.exists())
             share = listed.holder.share(census, keep=True)
-            rows, flipped = np.full(share.tally.size, -1), np.zeros(share.tally.size, bool)
-            rows[share.slots], flipped[share.slots] = share.rows, share.flipped
-            panel = self._data.panel(listed.haploid, rows, flipped)
+            panel = self._data.panel(listed.haploid, share.rows, share.flipped)
             self._joined = _Joined(listed.holder, share, panel)
         return self._joined
 
@@ -160,8 +159,7 @@ class GwasSite:
         words = steps.scale(name, request).encode(values).ravel()
         del values
         if name == steps.SCAN:
-            votes = np.zeros(joined.share.tally.size, np.int32)
-            votes[joined.share.slots] = joined.share.votes
+            votes = joined.share.votes
             words = np.concatenate([words, votes[step.slots(votes.size)]])
         return joined.holder.contribution(joined.share, words, terms)
 
@@ -187,8 +185,8 @@ class GwasSite:
             pcs = self._pcs(wrapped.components)
             self._listed = self._joined = None
 
-            def load() -> tuple[pl.DataFrame, dict[str, bytes]]:
-                return self._data.local_results(self._usable(False), pcs), {}
+            def load() -> Loaded:
+                return self._data.local_results(self._usable(False), pcs), Floors(), {}
 
             site = MetaSite(self._context, self._task, name_key(self._task.trait), load)
             self._meta = wrapped.components, site

@@ -58,7 +58,7 @@ _SIGNATURES = {
     "BOLT-LMM": "allele0 bp genpos",
     "REGENIE": "allele0 genpos",
     "PLINK 2": "chrom id a1 obsct",
-    "FinnGen": "sebeta afalt",
+    "FinnGen": "sebeta afalt mlogp nearestgenes",
     "fastGWA": "snp pos a1 af1",
     "METAL": "markername allele1 stderr",
     "PLINK 1.9": "snp bp a1 nmiss",

@@ -12,6 +12,7 @@ import polars as pl
 
 from fedq.errors import FedqError
 from fedq.gwas.faults import Fault
+from fedq.gwas.sumstats.carriers import Floors
 from fedq.gwas.sumstats.delimited import MISSING, Header, find_header, read_blocks
 from fedq.gwas.sumstats.dialects import Dialect, familiarity, fold, recognise
 from fedq.gwas.variants import MAX_VARIANTS
@@ -33,6 +34,7 @@ class Sumstats:
     # The heading of each column that was used, by role.
     headings: dict[str, str]
     table: pl.DataFrame
+    floors: Floors
 
 
 def mapping_path(path: Path) -> Path:
@@ -45,9 +47,10 @@ def read_sumstats(path: Path, offered: Collection[str] | None = None) -> Sumstat
     The mapping is the site's own file. One from the job could turn a site's signs round between
     two runs, whose difference would then be that site's statistics.
     """
-    sidecar, mapping = mapping_path(path), dict[str, str]()
-    if sidecar.exists():
-        mapping = convert(read_toml(sidecar), dict[str, str], str(sidecar))
+    sidecar = mapping_path(path)
+    stated = read_toml(sidecar) if sidecar.exists() else {}
+    n = stated.pop("n") if type(stated.get("n")) is int else None
+    mapping = convert(stated, dict[str, str], str(sidecar))
     bim = mapping.pop("bim", None)
     header = find_header(path, lambda row: familiarity(row) + len({*row} & {*mapping.values()}))
     try:
@@ -58,10 +61,26 @@ def read_sumstats(path: Path, offered: Collection[str] | None = None) -> Sumstat
         remedy = f'Name the columns in {sidecar}, with lines such as: effect = "A1"'
         raise FedqError(f"{path}: {error.cause}.", error.remedy or remedy) from None
     table = _stack(_blocks(path, header, dialect))
+    headings = {role: header.headings[at] for role, at in dialect.columns.items()}
+    if "beta" in headings and "beta" not in mapping and _are_ratios(table["beta"]):
+        heading = headings["beta"]
+        raise FedqError(
+            f"{path}: `{heading}` is never negative and lies around 1, as odds ratios do.",
+            f'Say which it is in {sidecar}: odds_ratio = "{heading}", or beta = "{heading}".',
+        )
     if bim is not None:
         table = _alleles_from_bim(table, path.parent / bim)
-    headings = {role: header.headings[at] for role, at in dialect.columns.items()}
-    return Sumstats(dialect.name, headings, table)
+    if n is not None:
+        table, headings["n"] = table.with_columns(n=pl.lit(float(n))), f"{n} in every row"
+    return Sumstats(dialect.name, headings, table, Floors.of(dialect))
+
+
+def _are_ratios(column: pl.Series) -> bool:
+    """Some files turn every β positive, but those seldom lie closely around 1."""
+    if (column < 0).any() or len(known := column.drop_nans()) < 20:
+        return False
+    low, high = np.quantile(known.clip(0, 10).to_numpy(), [0.25, 0.75])
+    return bool(0.5 < low < 1 < high < 2)
 
 
 def _align(header: Header) -> Header:
