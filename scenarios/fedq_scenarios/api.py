@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from fedq.errors import FedqError
 from fedq.logs import configure_logs
 from fedq_scenarios.progress import progress_bar
-from fedq_scenarios.results.folder import read_record
+from fedq_scenarios.results.folder import recorded_mode
 from fedq_scenarios.results.outcome import Outcome
 from fedq_scenarios.scenario import Scenario, parse_scenario, read_scenario
 from fedq_scenarios.simulator import recording
@@ -51,7 +51,11 @@ def run_scenario(
 
 def replay_run(folder: str | PathLike[str]) -> str:
     """Returns what was reproduced, or raises `FedqError` with the first thing that was not."""
-    if read_record(Path(folder)).mode == "live":
+    if (mode := recorded_mode(Path(folder))) is None:
+        raise FedqError(
+            f"{folder} holds no recorded run.", "Give the --out folder of `fedq scenario run`."
+        )
+    if mode == "live":
         from fedq_scenarios.live.replay import replay_journal
 
         return replay_journal(Path(folder))

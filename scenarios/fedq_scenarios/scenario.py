@@ -1,6 +1,8 @@
 """A scenario file: a job, its sites and their links, what befalls them, and what to expect."""
 
+import json
 import random
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -130,11 +132,8 @@ class Scenario(Settings, frozen=True):
         if sum(site.count for site in self.sites) > MAX_ROSTER_SITES:
             raise FedqError(f"A scenario has at most {MAX_ROSTER_SITES} sites.")
         names = [site.name for site in self.each_site]
-        if len({name.lower() for name in names}) < len(names):
-            twice = next(
-                name for name in names if sum(name.lower() == n.lower() for n in names) > 1
-            )
-            raise FedqError(f"Two sites are named {twice}.")
+        if twice := [name for name, times in Counter(map(str.lower, names)).items() if times > 1]:
+            raise FedqError(f"Two sites are named {twice[0]}.")
         self.job.require_sites(len(names))
         if self.trainer and self.job.kind != "custom":
             raise FedqError('`trainer` goes with kind = "custom" only.')
@@ -174,9 +173,10 @@ class Scenario(Settings, frozen=True):
         return self.duration_s * (spells + windows)
 
     def to_toml(self) -> str:
-        return tomli_w.dumps(
-            _without_none(msgspec.to_builtins(self) | {"job": self.job.to_table()})
-        )
+        text = json.dumps(msgspec.to_builtins(self) | {"job": self.job.to_table()})
+        # TOML has no null.
+        given = json.loads(text, object_hook=lambda d: {k: d[k] for k in d if d[k] is not None})
+        return tomli_w.dumps(given)
 
 
 def _check_event(event: EventSpec, names: list[str]) -> None:
@@ -190,12 +190,6 @@ def _check_event(event: EventSpec, names: list[str]) -> None:
             f"The event at {event.at_s:g} s cannot befall the {event.who}.",
             f"It takes no `when`, and one of: {', '.join(actions)}.",
         )
-
-
-def _without_none(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_none(each) for key, each in value.items() if each is not None}
-    return [_without_none(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def parse_scenario(table: Mapping[str, Any], folder: Path, source: str = "scenario") -> Scenario:

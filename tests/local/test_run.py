@@ -20,7 +20,7 @@ from fedq import run
 from fedq.errors import FedqError
 from fedq.job import parse_job
 from fedq_broker.local import KINDS, free_port
-from fedq_scenarios.local.federation import LocalFederation
+from fedq_scenarios.local.federation import LocalFederation, shared_imports
 from fedq_scenarios.local.workspace import Plan
 from support.broker import broker  # noqa: F401
 from support.command import FEDQ, fedq
@@ -152,8 +152,8 @@ def test_slow_sites_land_fewer_updates_and_keep_their_weight():
     fedq(*command(fast | slow, updates=100))
     updates = json.loads(Path("out/summary.json").read_text())["updates"]
     assert sum(map(updates.get, fast)) > 2 * sum(map(updates.get, slow))
-    # By updates alone it would be under 1/3. The simulator's test has the tight bound.
-    assert model() == pytest.approx(0.5, abs=0.1)
+    # By updates alone it would be under 1/3.
+    assert model() == pytest.approx(0.5, abs=0.05)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
@@ -278,6 +278,14 @@ def test_a_script_needs_no_main_guard():
         f"print(run({job(1)}, {sites}, 'out', trainer='puller.py:Puller')['version'])\n"
     )
     assert subprocess.check_output([sys.executable, "script.py"], text=True) == "1\n"
+
+
+def test_no_process_is_forked_after_polars_has_started_its_threads():
+    private = parse_job({"task": {"kind": "custom"}})
+    imports = ", ".join(["sys", "fedq_scenarios.live.child", *shared_imports(private)])
+    subprocess.check_call(
+        [sys.executable, "-c", f"import {imports}; exit('polars' in sys.modules)"]
+    )
 
 
 def test_each_party_can_be_killed_and_started_again():

@@ -75,6 +75,7 @@ def test_any_table_is_a_scenario_or_a_clear_error(table):
         "time_s,online\n0,1\n60,0\n90.5,1\n",
         "Link log\n\nTime;Online\n90,5;UP\n0;up\n60;Down\n",
         "time,online\n2026-03-04 23:59:30,yes\n2026-03-05 00:00:30,no\n2026-03-05T00:01:00.5,yes\n",
+        "time,online\n2026/03/04 23:59:30,1\n2026/03/05 00:00:30,0\n2026/03/05 00:01:00.5,1\n",
         "time\tonline\n1772668770\t1\n1772668830\t0\n1772668860.5\t1\n",
     ],
 )

@@ -56,7 +56,7 @@ def test_slow_sites_keep_their_weight(tmp_path):
     simulation = simulate(tmp_path, job=custom_job(100), **sites)
     landed = list(summary_of(simulation)["updates"].values())
     assert min(landed[:3]) > 5 * max(landed[3:])
-    np.testing.assert_allclose(model_of(simulation)["w"], 0.5, atol=0.06)
+    np.testing.assert_allclose(model_of(simulation)["w"], 0.5, atol=0.05)
 
 
 @pytest.mark.parametrize("value", [20, 50_000, -3e12])

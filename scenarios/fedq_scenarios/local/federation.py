@@ -67,7 +67,7 @@ class LocalFederation:
     ) -> None:
         plan.check()
         if broker:
-            parse_address(broker)
+            parse_address(broker)  # Refuses a bad one before anything is written.
         self.plan = plan
         self.workspace = Workspace(out, plan)
         self.broker = None if broker else LocalBroker()
@@ -92,7 +92,7 @@ class LocalFederation:
                 stack.callback(self.broker.kill)
             self._nursery = self._given_nursery or Nursery(len(self.plan.sites))
             stack.callback(self._nursery.close)
-            self._nursery.preload(_shared_imports(self.plan.job))
+            self._nursery.preload(shared_imports(self.plan.job))
             self.workspace.prepare(self._chunk_bytes)
             (out / "status.json").unlink(missing_ok=True)
             self.start(BROKER) if self.broker else self._reach_broker()
@@ -235,7 +235,7 @@ class LocalFederation:
             self._attend(left_s)
 
 
-def _shared_imports(job: Job) -> list[str]:
+def shared_imports(job: Job) -> list[str]:
     """What the nursery imports once, so that no child has to."""
     modules = ["fedq.tasks.custom"] if job.kind == "custom" else []
     return [*modules, "fedq.privacy.prv"] if job.private else modules

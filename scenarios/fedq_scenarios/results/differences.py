@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-import msgspec
-
 from fedq.errors import FedqError
 
 
@@ -34,15 +32,6 @@ def compare_results(recorded: Path, replayed: Path) -> str:
     ]
     if hashes[0] != hashes[1]:
         raise FedqError(f"{name} differs: recorded {hashes[0]}, replayed {hashes[1]}.")
-    if name != "results.tsv" and _stated_hash(recorded) != hashes[1]:
+    if name != "results.tsv" and hashes[1].encode() not in (recorded / "summary.json").read_bytes():
         raise FedqError(f"summary.json differs: its model_sha256 is not {hashes[1]}.")
     return f"{lines:,} ledger lines and {name} with SHA-256 {hashes[1]}"
-
-
-def _stated_hash(folder: Path) -> object:
-    try:
-        return msgspec.json.decode((folder / "summary.json").read_bytes(), type=dict).get(
-            "model_sha256"
-        )
-    except msgspec.DecodeError:
-        return None

@@ -35,7 +35,7 @@ def fresh_folder(out: Path, scenario: Scenario, mode: Mode) -> Iterator[None]:
 
 
 def _clear(out: Path, scenario: Scenario) -> None:
-    if not _find_record(out):
+    if not recorded_mode(out):
         raise FedqError(
             f"{out} holds files that are not a scenario's results.", "Give a new --out."
         )
@@ -48,23 +48,15 @@ def _clear(out: Path, scenario: Scenario) -> None:
     remove_results(out, DATA, SITES, LIVE, TRACE)
 
 
-def read_record(folder: Path) -> Record:
-    if record := _find_record(folder):
-        return record
-    raise FedqError(
-        f"{folder} holds no recorded run.", "Give the --out folder of `fedq scenario run`."
-    )
-
-
-def _find_record(folder: Path) -> Record | None:
-    """Other programs write files of that name too."""
+def recorded_mode(folder: Path) -> Mode | None:
+    """None unless a scenario ran there. Other programs write a run.json too."""
     try:
         record = msgspec.json.decode((folder / RECORD).read_bytes(), type=Record)
     except (OSError, msgspec.DecodeError):
         return None
     if record.format > RECORD_VERSION:
         raise FedqError(f"{folder} was recorded by a newer fedq.", "Upgrade fedq.")
-    return record
+    return record.mode
 
 
 def write_log(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:

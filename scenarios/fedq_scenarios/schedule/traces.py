@@ -79,10 +79,10 @@ def _seconds(table: "Table", *names: str) -> list[list[float]]:
 
 def _date(table: "Table", row: int, name: str, cell: str | None) -> float:
     try:
-        moment = datetime.fromisoformat(cell or "")
+        moment = datetime.fromisoformat((cell or "").replace("/", "-"))
     except ValueError:
         raise FedqError(
             f"{_place(table, row, name)}: cannot read the time.",
-            "Write seconds, or a date like 2026-03-04 22:00:00. Other orders are ambiguous.",
+            "Write seconds, or a date like 2026-03-04 22:00:00. Day or month first is ambiguous.",
         ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

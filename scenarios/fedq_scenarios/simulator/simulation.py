@@ -138,7 +138,7 @@ class Simulation:
     def apply(self, step: Step) -> None:
         self.history.incidents.append(step._replace(at_s=self.clock.now))
         if step.who == BROKER:
-            self.network.set_broker(up=False)
+            self.network.set_broker(up=False)  # So a restart loses all, as a wipe does.
             self.network.set_broker(up=step.do != "kill")
             return
         process = self._processes[step.who]
