@@ -40,7 +40,7 @@ def describe_sumstats(path: Path, task: MetaTask, dropped: Path | None = None) -
 
 
 def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]:
-    variants, statistics = screened.variants, screened.statistics
+    statistics = screened.statistics
     coded = {*table["effect"].unique(), *table["other"].unique()} <= {"1", "2"}
     notes = {
         "there are no allele frequencies, so rare variants are known only by their standard "
@@ -56,9 +56,6 @@ def _notes(table: pl.DataFrame, screened: Screened, task: MetaTask) -> list[str]
         ),
         "every allele is 1 or 2, which are read as A and C. If they mean minor and major, "
         "write the letters instead.": coded,
-        "every beta is positive. If these are odds ratios, head the column OR.": (
-            len(variants) >= 20 and (statistics.beta[variants.rows] > 0).all()
-        ),
     }
     return [note for note, applies in notes.items() if applies]
 

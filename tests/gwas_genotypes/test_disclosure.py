@@ -184,6 +184,15 @@ def test_members_must_be_asked_the_same(world):
     paused.refuses("wrong_people", people={**paused.request.people, "ghost": 10**6})
 
 
+def test_a_census_must_have_been_sent_before_its_id_will_do(world):
+    paused = Paused(world, "scan")
+    paused.refuses("unknown_census", census=bytes(32))
+    (kept,) = (paused.federation.folder / "a").glob("census-*")
+    kept.write_bytes(b"damaged")
+    paused.sites = paused.open_sites()
+    paused.refuses("unknown_census")
+
+
 def test_coefficients_cannot_put_all_weight_on_one_person(world):
     paused = Paused(world, "scan", **LOGISTIC)
     paused.refuses(

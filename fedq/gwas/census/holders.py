@@ -8,10 +8,8 @@
    that variant, for that trait and data set, beside any other set of holders.
 """
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -21,7 +19,6 @@ from numpy.typing import NDArray
 from fedq.contract import Contribution, SiteContext, Statement
 from fedq.errors import Rejected
 from fedq.gwas.census.lists import (
-    FORMAT,
     FREQUENCY,
     PALINDROMIC,
     UNCLEAR,
@@ -44,7 +41,6 @@ RARE = 0.2
 # A variant's votes are three counts of sites, in the low bits of one word.
 VOTE_BITS = 7
 VOTES_BITS = 3 * VOTE_BITS
-CENSUS_ID_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -104,20 +100,12 @@ class Holder:
         listing = msgspec.structs.replace(self._listing, history=self._history(), remarks=remarks)
         return Statement(listing.encode())
 
-    def share(self, census: bytes | memoryview, keep: bool = False) -> Share:
-        """Checks `Catalogue.census`. After `keep`, even across a crash, its `census_id` will do."""
-        if len(census) == CENSUS_ID_BYTES:
-            census, keep = self._kept(bytes(census)), False
+    def share(self, census: bytes | memoryview) -> Share:
+        """Checks `Catalogue.census`."""
         tally, slots, own = self._verify(decode(census, Census))
         min_size = self._context.job.groups.min_size
         if len(tally.holders) < min_size or (tally.count() < min_size).any():
             raise Rejected("too_few_holders")
-        census_id = blake3(census).digest()
-        if keep:
-            with self._path(census_id).open("wb") as file:
-                file.write(census)
-                file.flush()
-                os.fsync(file.fileno())
         rows, flipped = np.full(tally.size, -1), np.zeros(tally.size, bool)
         votes, held = np.zeros(tally.size, np.int32), tally.holds(self._context.name)
         rows[slots] = self._rows[own]
@@ -127,7 +115,7 @@ class Holder:
         rows[unclear], flipped[unclear], votes[unclear] = -1, False, 0
         # The votes for the rare letter are a frequency column too.
         votes[tally.count(FREQUENCY) < min_size] &= 1
-        return Share(memoryview(census), census_id, tally, rows, flipped, votes)
+        return Share(memoryview(census), blake3(census).digest(), tally, rows, flipped, votes)
 
     def contribution(
         self,
@@ -180,15 +168,6 @@ class Holder:
 
     def _history(self) -> tuple[memoryview, ...]:
         return _censuses(binding_note(self._context, self._note))
-
-    def _path(self, census_id: bytes) -> Path:
-        return self._context.folder / f"census-{FORMAT}-{census_id.hex()}"
-
-    def _kept(self, census_id: bytes) -> bytes:
-        path = self._path(census_id)
-        if not path.exists() or blake3(census := path.read_bytes()).digest() != census_id:
-            raise Rejected("unknown_census")
-        return census
 
 
 def _censuses(note: memoryview | None) -> tuple[memoryview, ...]:

@@ -27,7 +27,7 @@ from fedq.gwas.wire import array, decode
 BLOCK_VARIANTS = 1 << 14
 
 log = structlog.get_logger()
-# A table in the columns that `screen` takes, and hashes of what it came from.
+# What `screen` takes, and hashes of what it came from.
 Loaded = tuple[pl.DataFrame, Floors, dict[str, bytes]]
 
 

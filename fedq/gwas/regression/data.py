@@ -1,6 +1,5 @@
 """A site's data for one job. Costly results are kept in the job's folder, to resume from."""
 
-import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +22,7 @@ from fedq.gwas.releases import hash_files
 from fedq.gwas.samples.cohort import Cohort
 from fedq.gwas.settings import GwasTask
 from fedq.gwas.variants import Floats, Mask, Rows
+from fedq.provisioning.files import write_file
 
 FORMAT = 1
 Arrays = dict[str, NDArray[Any]]
@@ -93,11 +93,7 @@ class SiteData:
         path = self._folder / f"{name}-{key}.safetensors"
         if path.exists():
             return safetensors.numpy.load_file(path)
-        arrays, draft = compute(), path.with_suffix(".part")
-        safetensors.numpy.save_file(arrays, draft)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_file(path, safetensors.numpy.save(arrays := compute()), private=True)
         return arrays
 
 

@@ -12,7 +12,7 @@ from blake3 import blake3
 
 from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
-from fedq.gwas.census.holders import CENSUS_ID_BYTES, Holder, Share
+from fedq.gwas.census.holders import Holder, Share
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census
 from fedq.gwas.genotypes.sets import open_genotypes
 from fedq.gwas.meta.site import Loaded, MetaSite
@@ -28,6 +28,7 @@ from fedq.gwas.settings import GwasTask
 from fedq.gwas.sumstats.carriers import Floors
 from fedq.gwas.variants import Floats, Mask
 from fedq.gwas.wire import decode
+from fedq.provisioning.files import write_file
 from fedq.tables import name_key
 
 log = structlog.get_logger()
@@ -122,15 +123,17 @@ class GwasSite:
         return self._listed
 
     def _join(self, census: bytes) -> _Joined:
-        """Takes a census, or the ID of one that it has been sent."""
-        whole = len(census) != CENSUS_ID_BYTES
+        """Takes a census, or the ID of one that it has been sent, even before a restart."""
+        whole = len(census) != blake3.digest_size
         census_id = blake3(census).digest() if whole else census
         if self._joined is None or self._joined.share.census_id != census_id:
-            by_name = self._context.folder / f"by-name-{census_id.hex()}"
-            if whole and decode(census, Census).by_name:
-                by_name.touch()
-            listed = self._list(by_name.exists())
-            share = listed.holder.share(census, keep=True)
+            kept = self._context.folder / f"census-{FORMAT}-{census_id.hex()}"
+            census = kept.read_bytes() if not whole and kept.exists() else census
+            if blake3(census).digest() != census_id:
+                raise Rejected("unknown_census")
+            listed = self._list(decode(census, Census).by_name)
+            share = listed.holder.share(census)
+            write_file(kept, census, private=True)
             panel = self._data.panel(listed.haploid, share.rows, share.flipped)
             self._joined = _Joined(listed.holder, share, panel)
         return self._joined

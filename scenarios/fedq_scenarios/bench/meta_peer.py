@@ -50,22 +50,26 @@ def write_cohorts(sites: int, variants: int, folder: Path) -> dict[str, Path]:
 
 
 def measure(sites: int, variants: int, folder: Path) -> dict[str, Any]:
-    """Seconds for each whole command, and how many times faster fedq was."""
-    if (plink := shutil.which("plink1.9")) is None:
-        raise FedqError("This benchmark needs plink1.9.", "Install Debian's package of that name.")
+    plink = find_plink("plink1.9")
     folder.mkdir(parents=True, exist_ok=True)
-    paths, job, out = write_cohorts(sites, variants, folder), folder / "job.toml", folder / "fedq"
-    job.write_text(JOB)
-    shutil.rmtree(out, ignore_errors=True)  # A finished run would only be resumed.
-    named = [word for site, path in paths.items() for word in ("--site", f"{site}={path}")]
+    paths = write_cohorts(sites, variants, folder)
     plink_s = command_seconds(
         plink, "--meta-analysis", *paths.values(), "+", "qt", "--out", folder / "plink"
     )
-    fedq_s = command_seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
-    return {
-        "sites": sites,
-        "variants": variants,
-        "fedq_s": fedq_s,
-        "plink_s": plink_s,
-        "speedup": plink_s / fedq_s,
-    }
+    return {"sites": sites, "variants": variants} | against(plink_s, JOB, paths, folder)
+
+
+def find_plink(name: str) -> str:
+    if (plink := shutil.which(name)) is None:
+        raise FedqError(f"This benchmark needs {name}.", "Install Debian's package of that name.")
+    return plink
+
+
+def against(plink_s: float, job: str, paths: dict[str, Path], folder: Path) -> dict[str, float]:
+    """Seconds for each whole command, and how many times faster fedq was."""
+    file, out = folder / "job.toml", folder / "fedq"
+    file.write_text(job)
+    shutil.rmtree(out, ignore_errors=True)  # A finished run would only be resumed.
+    named = [f"--site={site}={path}" for site, path in paths.items()]
+    fedq_s = command_seconds(sys.executable, "-m", "fedq", "run", file, *named, "--out", out)
+    return {"fedq_s": fedq_s, "plink_s": plink_s, "speedup": plink_s / fedq_s}

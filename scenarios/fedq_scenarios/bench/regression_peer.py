@@ -1,7 +1,5 @@
 """Times a whole federated GWAS on three sites against plink2 on their pooled data."""
 
-import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from fedq.errors import FedqError
+from fedq_scenarios.bench.meta_peer import against, find_plink
 from fedq_scenarios.bench.usage import command_seconds
 from fedq_scenarios.genotyped import Copies, draw, lose_calls, snps, write_cohorts
 
@@ -41,29 +39,17 @@ def write_inputs(samples: int, variants: int, folder: Path) -> None:
 
 
 def measure(model: str, samples: int, variants: int, folder: Path) -> dict[str, Any]:
-    """Seconds for each whole command, and how many times faster fedq was."""
-    if (plink := shutil.which("plink2")) is None:
-        raise FedqError("This benchmark needs plink2.", "Install Debian's package of that name.")
+    plink, table = find_plink("plink2"), folder / "all" / "samples.tsv"
     write_inputs(samples, variants, folder)
-    job, out, table = folder / "job.toml", folder / "fedq", folder / "all" / "samples.tsv"
-    job.write_text(
-        f'[task]\nkind = "gwas"\ntrait = "{model}"\nmodel = "{model}"\n'
-        f"covariates = {list(COVARIATES)}\n"
-    )
-    shutil.rmtree(out, ignore_errors=True)  # A finished run would only be resumed.
     inputs = "--bfile", folder / "all" / "cohort", "--pheno", table, "--covar", table
     test = "--pheno-name", model, "--covar-name", *COVARIATES, "site", "--glm", "hide-covar"
     # plink2 runs its own threads, and is slower if its BLAS adds more.
     plink_s = command_seconds(
         plink, *inputs, *test, "--out", folder / "plink", OPENBLAS_NUM_THREADS="1"
     )
-    named = [word for site in SITES for word in ("--site", f"{site}={folder / site}")]
-    fedq_s = command_seconds(sys.executable, "-m", "fedq", "run", job, *named, "--out", out)
-    return {
-        "model": model,
-        "samples": samples,
-        "variants": variants,
-        "fedq_s": fedq_s,
-        "plink_s": plink_s,
-        "speedup": plink_s / fedq_s,
-    }
+    job = (
+        f'[task]\nkind = "gwas"\ntrait = "{model}"\nmodel = "{model}"\n'
+        f"covariates = {list(COVARIATES)}\n"
+    )
+    times = against(plink_s, job, {site: folder / site for site in SITES}, folder)
+    return {"model": model, "samples": samples, "variants": variants} | times
