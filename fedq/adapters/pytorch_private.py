@@ -20,6 +20,7 @@ except ImportError:
 
 # Per-record gradients held at once. A larger batch is taken in parts.
 _MAX_GRADIENT_VALUES = 1 << 25
+_TOLERANCE = 0.03  # Of a gradient's length; above bfloat16's rounding.
 _FIX = (
     "opacus.validators.ModuleValidator.fix(module) swaps BatchNorm, LSTM, GRU and attention "
     "for layers that suit DP. Or set `dp = false` under [privacy]."
@@ -37,6 +38,9 @@ class PrivateGradients:
         terms: Terms,
     ) -> None:
         _refuse_unsuitable_layers(module)
+        for layer in module.modules():
+            if getattr(layer, "inplace", None) is True:  # Opacus's hooks forbid it.
+                vars(layer)["inplace"] = False
         self._module, self._loss, self._records = module, loss, records
         self._samples, self._charge, self._terms = samples, charge, terms
         self._trained = {n: p for n, p in module.named_parameters() if p.requires_grad}
@@ -49,6 +53,7 @@ class PrivateGradients:
         self._overflowed = False
         hooked = GradSampleModule(self._module, loss_reduction="sum", strict=False)
         try:
+            self._refuse_unseen_uses(hooked)
             for _ in range(self._charge.steps):
                 yield self._gradients(hooked)
         finally:
@@ -90,13 +95,33 @@ class PrivateGradients:
         hooked.zero_grad(set_to_none=True)
         # Each record is a batch of its own, so no loss can let one record sway another's gradient.
         alone = torch.vmap(self._single_loss, randomness="different")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook is firing")
-            alone(hooked(*inputs), target).sum().backward()
+        _backward(alone(hooked(*inputs), target).sum())
         return [_rows(name, own, len(indices)) for name, own in self._trained.items()]
 
     def _single_loss(self, output: Any, target: Any) -> torch.Tensor:
         return self._loss(_batch_of_one(output), _batch_of_one(target))
+
+    def _refuse_unseen_uses(self, hooked: Any) -> None:
+        """Opacus misses the use of a weight outside its own layer, and says nothing.
+
+        The record is made up, so that no crafted model can make this fail on a real one.
+        """
+        inputs = [torch.ones_like(x) if torch.is_tensor(x) else x for x in self._records([0])[:-1]]
+        hooked.zero_grad(set_to_none=True)
+        outputs = _tensors(hooked(*inputs))
+        _backward(torch.stack([part.float().square().sum() for part in outputs]).sum())
+        true = {name: own.grad for name, own in self._trained.items() if own.grad is not None}
+        length = sum(float(each.float().norm()) ** 2 for each in true.values()) ** 0.5
+        for name, gradient in true.items():
+            missed = _rows(name, self._trained[name], 1).view(gradient.shape) - gradient
+            layer = self._module.get_submodule(name.rpartition(".")[0])
+            if (padding := getattr(layer, "padding_idx", None)) is not None:
+                missed[padding] = 0  # Opacus trains this row like any other.
+            if missed.norm() > _TOLERANCE * length:
+                raise FedqError(
+                    f"`{name}` is used outside its layer, where Opacus cannot see its gradient.",
+                    "Use it through a second layer that shares it: `second.weight = first.weight`.",
+                )
 
     def _refuse_mixing(self) -> None:
         """Clipping bounds a record's effect only if no record's output depends on another's."""
@@ -113,6 +138,12 @@ class PrivateGradients:
                         "so clipping could not bound a record's effect.",
                         "Take no statistics across the batch, and keep the batch as dimension 0.",
                     )
+
+
+def _backward(loss: torch.Tensor) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Full backward hook is firing")
+        loss.backward()
 
 
 def _rows(name: str, parameter: nn.Parameter, count: int) -> torch.Tensor:

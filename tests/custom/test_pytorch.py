@@ -151,6 +151,16 @@ def test_dp_survives_empty_samples(nn, site, trainer):
     assert np.isfinite(moved["weight"]).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_dp_takes_padding_tied_layers_and_activations_in_place(torch, nn, site, trainer, dtype):
+    words, out = nn.Embedding(5, 4, padding_idx=1), nn.Linear(4, 5)
+    out.weight = words.weight
+    module = nn.Sequential(words, nn.Linear(4, 4), nn.ReLU(inplace=True), out)
+    data = torch.utils.data.TensorDataset(*torch.randint(5, (2, 33)))
+    moved = step(site, trainer(module.to(getattr(torch, dtype)), data), epsilon=3)
+    assert all(change.any() and np.isfinite(change).all() for change in moved.values())
+
+
 def test_dp_refuses_what_it_does_not_cover(torch, nn, site, trainer):
     class Centred(nn.Module):
         def forward(self, x):
@@ -173,6 +183,10 @@ def test_dp_refuses_what_it_does_not_cover(torch, nn, site, trainer):
         def forward(self, x):
             return self.inner(x.reshape(-1, 2)).reshape(-1, 4)
 
+    class Reused(Folded):
+        def forward(self, x):
+            return (self.inner(x[:, :2]).tanh() @ self.inner.weight).repeat(1, 2)
+
     for layer, cause in [
         (nn.BatchNorm1d(4), "`0` .BatchNorm1d. mixes"),
         (nn.BatchNorm1d(4, affine=False), "mixes"),
@@ -181,6 +195,7 @@ def test_dp_refuses_what_it_does_not_cover(torch, nn, site, trainer):
         (Centred(), "depends on the others"),
         (Remembering(), r"changed the buffer `0\.seen`"),
         (Folded(), r"gradient of `0\.inner"),
+        (Reused(), r"`0\.inner\.weight` is used outside"),
     ]:
         with pytest.raises(FedqError, match=cause):
             step(site, trainer(nn.Sequential(layer, nn.Linear(4, 2))), epsilon=3)
