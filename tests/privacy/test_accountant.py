@@ -3,10 +3,12 @@ import math
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from prv_accountant import PoissonSubsampledGaussianMechanism, PRVAccountant
+from scipy.special import ndtr
 
 from fedq.contract import Charge
 from fedq.errors import FedqError
@@ -57,6 +59,19 @@ def test_almost_full_sampling_costs_what_the_exact_formula_gives(shift, steps, d
     estimate, upper = Composition([Charge(1 - 1e-9, noise, steps)], delta).bound(exact / 100, 2**19)
     assert estimate == pytest.approx(exact, rel=1e-3)
     assert upper >= exact
+
+
+@pytest.mark.parametrize(("rate", "noise", "steps"), [(0.1, 2, 400), (0.5, 0.7, 3), (0.95, 10, 40)])
+def test_the_bound_for_a_removed_record_covers_an_added_one(rate, noise, steps):
+    """prv-accountant composes only the first direction, so this composes the other."""
+    spent, losses = epsilon([Charge(rate, noise, steps)], 1e-5), np.arange(-(2**15), 2**15) / 1024
+    edges = np.append(losses, 32) - 1 / 2048
+    with np.errstate(divide="ignore"):
+        outputs = noise**2 * np.log1p(np.maximum(np.expm1(-edges) / rate, -1)) + 0.5
+    step = np.fft.rfft(np.fft.ifftshift(-np.diff(ndtr(outputs / noise))))
+    composed = np.fft.fftshift(np.fft.irfft(step**steps))
+    assert composed.sum() == pytest.approx(1)
+    assert composed @ -np.expm1(spent - losses).clip(max=0) <= 1e-5
 
 
 def test_nothing_costs_nothing_and_order_does_not_matter():
