@@ -9,6 +9,7 @@ from fedq.errors import Rejected
 from fedq.names import name_key
 from fedq.settings import Positive
 from fedq.tasks.budget import MIN_CLIP
+from fedq.tasks.collinear import Stretch
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Column, Schema
 from fedq.tasks.settings import Names, TableTask
@@ -34,6 +35,12 @@ class Preparation(msgspec.Struct, frozen=True):
     learning_rate: Positive = 1.0
     # Whether the summaries came from this federation's sums, and so are worth keeping.
     summed: bool = True
+    stretch: Stretch | None = None
+
+    def __post_init__(self) -> None:
+        amounts = {column.name for column in self.schema.features if column.levels is None}
+        if self.stretch and (self.schema.hidden or not amounts.issuperset(self.stretch.names)):
+            raise ValueError("only a linear model's amounts can be stretched")
 
 
 def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:

@@ -5,6 +5,7 @@ then scaled by their weights to a total length of 1, whatever the question says.
 """
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -12,8 +13,10 @@ import numpy as np
 from msgspec import Meta
 
 from fedq.tasks import summaries_exact as exact
+from fedq.tasks.collinear import MAX_STRETCHED_COLUMNS
 from fedq.tasks.levels import BUCKETS, bucket, spelling
 from fedq.tasks.network import Floats, weighted_counts
+from fedq.tasks.schema import NOISED_REACH, Column
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS
 
 if TYPE_CHECKING:
@@ -123,18 +126,46 @@ class Spelling(_Histogram, frozen=True):
         return counts.ravel()
 
 
+class Products(msgspec.Struct, frozen=True, tag=True):
+    """Sums the products of standardised amounts and a last column of ones, each with each."""
+
+    columns: Annotated[tuple[Column, ...], Meta(min_length=2, max_length=MAX_STRETCHED_COLUMNS)]
+
+    @property
+    def weight(self) -> float:
+        """What its columns had between them in the earlier questions."""
+        return math.sqrt(len(self.columns))
+
+    @property
+    def size(self) -> int:
+        return (len(self.columns) + 1) ** 2
+
+    @property
+    def unit(self) -> float:
+        """Longer rows are shortened to this squared length, and the sums are in units of it."""
+        return 1.5 * len(self.columns) + 1
+
+    def count(self, table: "Table", shares: Floats) -> Floats:
+        amounts = [c.standardise(table.cells(c.name).numbers, NOISED_REACH) for c in self.columns]
+        rows = np.array([*amounts, np.ones(table.rows)])
+        # The length of a row's products is its own squared length.
+        rows *= np.sqrt(shares / np.einsum("ij,ij->j", rows, rows).clip(self.unit))
+        return (rows @ rows.T).ravel()
+
+
 def _level_totals(table: "Table", name: str, shares: Floats) -> tuple[list[str], Floats]:
     texts, codes = table.distinct(name)
     return texts, weighted_counts(codes + 1, shares, len(texts) + 1)[1:]
 
 
 ExactProbe = Moments | Levels
-NoisedProbe = Survey | Window | Buckets | Spelling
+ColumnProbe = Survey | Window | Buckets | Spelling
+NoisedProbe = ColumnProbe | Products
 ExactProbes = Annotated[list[ExactProbe], Meta(min_length=1, max_length=MAX_FEATURES + 1)]
 NoisedProbes = Annotated[list[NoisedProbe], Meta(min_length=1, max_length=MAX_FEATURES + 1)]
 
 
-def amplitudes(probes: list[NoisedProbe]) -> list[float]:
+def amplitudes(probes: Sequence[NoisedProbe]) -> list[float]:
     length = math.hypot(*(probe.weight for probe in probes))
     return [probe.weight / length for probe in probes]
 

@@ -140,6 +140,10 @@ class Schema(msgspec.Struct, frozen=True):
         divisor = self.variants.divisor if self.variants else 1
         return 1 + len(self.features) + self.variant_count / divisor**2
 
+    def place(self, name: str) -> int:
+        """Of a feature's first input."""
+        return sum(column.width for column in self.features[: self.feature_names.index(name)])
+
     def metadata(self) -> dict[str, str]:
         return {METADATA_KEY: msgspec.json.encode(self).decode()}
 

@@ -26,7 +26,7 @@ from fedq.tasks.probes import (
     POWERS,
     SPELLED_BYTES,
     Buckets,
-    NoisedProbe,
+    ColumnProbe,
     Spelling,
     Survey,
     Window,
@@ -41,7 +41,7 @@ class Counts:
     noise: float  # The standard deviation of each.
 
 
-Inquiry = Generator[NoisedProbe, Counts | None, Column]
+Inquiry = Generator[ColumnProbe, Counts | None, Column]
 
 # Among thousands of empty bins some look full by chance, so odd magnitudes need more evidence.
 _DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
@@ -140,7 +140,7 @@ def labels(name: str, weight: float, binary: bool) -> Inquiry:
 
 def _spell_out(
     name: str, weight: float, certain: dict[int, bool]
-) -> Generator[NoisedProbe, Counts | None, dict[int, str]]:
+) -> Generator[ColumnProbe, Counts | None, dict[int, str]]:
     """The text of each bucket. One that is not `certain` to be in use may go without."""
     found = {index: COMMON_LEVELS[index] for index in certain if index < len(COMMON_LEVELS)}
     # Common words are spelled out too, for their letter case.

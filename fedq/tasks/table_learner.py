@@ -8,6 +8,7 @@ from fedq.contract import Charge, SiteContext, Weights
 from fedq.errors import FedqError
 from fedq.privacy.noise import Noise
 from fedq.runtime.exports import write_json
+from fedq.tasks.collinear import Stretched
 from fedq.tasks.fitting import Fitter, penalty_for
 from fedq.tasks.messages import Preparation
 from fedq.tasks.metrics import measure
@@ -32,18 +33,11 @@ class TableLearner:
         if self.charge is None:
             # Under DP even an empty table answers, with noise.
             return self._fitter.update(weights) if len(self.train) else weights
-        network = Network(weights, self.prepared.schema.link)
-        dp_sgd(
-            network,
-            self.train,
-            self.charge,
-            Noise(self.context.entropy),
-            clip=self.prepared.clip,
-            learning_rate=self.prepared.learning_rate,
-            samples=self.samples,
-            penalty=penalty_for(self.prepared.schema, self.context.job.training),
+        if (stretched := self._stretched) is None:
+            return self._dp_sgd(weights, self.train, self.charge)
+        return stretched.leave(
+            self._dp_sgd(stretched.enter(weights), stretched.examples, self.charge)
         )
-        return network.weights
 
     def finish(self, weights: Weights) -> None:
         self._check(weights)
@@ -59,9 +53,28 @@ class TableLearner:
             comparison = {"format": FORMAT, "rows": len(self.held_out), **results}
             write_json(folder / "comparison.json", comparison)
 
+    def _dp_sgd(self, weights: Weights, examples: Examples, charge: Charge) -> Weights:
+        network = Network(weights, self.prepared.schema.link)
+        dp_sgd(
+            network,
+            examples,
+            charge,
+            Noise(self.context.entropy),
+            clip=self.prepared.clip,
+            learning_rate=self.prepared.learning_rate,
+            samples=self.samples,
+            penalty=penalty_for(self.prepared.schema, self.context.job.training),
+        )
+        return network.weights
+
     def _check(self, weights: Weights) -> None:
         if not self.prepared.schema.fits(weights):
             raise FedqError("The aggregator sent weights of another shape than the job's model.")
+
+    @cached_property
+    def _stretched(self) -> Stretched | None:
+        stretch = self.prepared.stretch
+        return Stretched(stretch, self.prepared.schema, self.train) if stretch else None
 
     @cached_property
     def _fitter(self) -> Fitter:

@@ -153,7 +153,9 @@ class TableSite:
 
     def _noised_summaries(self, payload: bytes) -> Contribution:
         asked = decode(payload, probes.NoisedProbes)
-        self._check_columns(probe.name for probe in asked)
+        products = [probe for probe in asked if isinstance(probe, probes.Products)]
+        names = [probe.name for probe in asked if not isinstance(probe, probes.Products)]
+        self._check_columns([*names, *(column.name for p in products for column in p.columns)])
         if any(isinstance(p, probes.Spelling) and self._roles[p.name] != "label" for p in asked):
             raise Rejected("other_columns")
         counts = probes.histograms(asked, self._records.table, self._records.shares)

@@ -11,6 +11,7 @@ from fedq.errors import FedqError, Rejected
 from fedq.job import Job, table_task
 from fedq.names import name_key
 from fedq.tasks.budget import Budget
+from fedq.tasks.collinear import Stretch
 from fedq.tasks.evaluation import Evaluator
 from fedq.tasks.levels import OTHER, level_key, spelling
 from fedq.tasks.messages import Description, Preparation, decode, roles
@@ -33,14 +34,15 @@ def study(context: StudyContext) -> Study:
     samples = {site: context.profiles[site].samples for site in agreed}
     if context.earlier_model is None:
         sites = None if len(agreed) == len(context.profiles) else tuple(agreed)
-        schema = yield from _prepare(Preparer(job, sites), agreed, features, samples)
+        schema, stretch = yield from _prepare(Preparer(job, sites), agreed, features, samples)
         weights = initial_weights(schema.sizes)
         if schema.link == "softmax":
             weights["bias"][len(schema.labels) :] = _OTHER_BIAS
     else:
         schema, weights = _resume(job, context.earlier_model, features)
+        stretch = None
     clip, learning_rate = Budget(job).clip_and_learning_rate(schema, list(samples.values()))
-    preparation = Preparation(schema, clip, learning_rate, summed=context.earlier_model is None)
+    preparation = Preparation(schema, clip, learning_rate, context.earlier_model is None, stretch)
     return Start(
         weights,
         msgspec.msgpack.encode(preparation),
@@ -79,24 +81,32 @@ def _prepare(
     agreed: Mapping[str, Description],
     features: tuple[str, ...],
     samples: Mapping[str, int],
-) -> Generator[Question, Outcome, Schema]:
+) -> Generator[Question, Outcome, tuple[Schema, Stretch | None]]:
     job = preparer.job
     task = table_task(job)
     offers = Counter(column for description in agreed.values() for column in set(description.known))
-    columns = {column.name: column for column, count in offers.items() if count > len(agreed) / 2}
-    wanted = {name: role for name, role in roles(task, features).items() if name not in columns}
+    known = {column.name: column for column, count in offers.items() if count > len(agreed) / 2}
     panel = None
     if GENOTYPES in features:
         panel = yield from choose_panel(preparer, samples)
         preparer = replace(preparer, noised_questions=preparer.noised_questions - 1)
-    columns |= yield from preparer.summarise(wanted)
+    elif _can_stretch(job):
+        preparer = replace(preparer, stretchable_samples=list(samples.values()))
+    columns, stretch = yield from preparer.summarise(roles(task, features), known)
     target = _target(job, columns)
     inputs = tuple(columns[name] for name in features if name != GENOTYPES)
     # Unpenalised, a network learns a small table by heart.
     l2 = 4 / sum(samples.values()) if task.hidden_layers else 0.0
     schema = Schema(job.kind, target, inputs, task.hidden_layers, panel, l2)
     schema.check_size()
-    return schema
+    return schema, stretch
+
+
+def _can_stretch(job: Job) -> bool:
+    """A penalty or a step size is meant for the weights as they are."""
+    asked = job.training
+    prescribed = asked.l1 or asked.l2 or asked.proximal or asked.learning_rate
+    return job.private and not (prescribed or table_task(job).hidden_layers)
 
 
 def _target(job: Job, columns: Mapping[str, Column]) -> Column:

@@ -15,7 +15,17 @@ from fedq.tasks import summaries_exact as exact
 from fedq.tasks.levels import bucket
 from fedq.tasks.messages import Preparation
 from fedq.tasks.network import row_shares
-from fedq.tasks.probes import EXACT, NOISED, Buckets, Levels, Moments, Spelling, Survey, Window
+from fedq.tasks.probes import (
+    EXACT,
+    NOISED,
+    Buckets,
+    Levels,
+    Moments,
+    Products,
+    Spelling,
+    Survey,
+    Window,
+)
 from fedq.tasks.schema import Column, read_schema
 from fedq.tasks.scoring import Scorer
 from support.tables import make_job, patients, share_out, train, write_table
@@ -126,7 +136,7 @@ def test_a_later_job_reuses_results_but_never_an_exact_one_under_dp(federation, 
     assert (
         federation.run(make_job("logistic", dp=True), paths)[0].metadata == private.model.metadata
     )
-    assert federation.asked == []
+    assert federation.asked == [NOISED]  # Only the columns' products are not kept.
 
 
 def test_a_lost_release_falls_back_on_noised_sums(federation, tmp_path):
@@ -160,6 +170,7 @@ def test_a_columns_exact_figures_go_into_one_answer_only(federation, tmp_path):
         (True, NOISED, encode([Survey("u", 1.0)] * 2)),
         (True, NOISED, encode([Spelling("u", 1.0, (1,))])),
         (True, NOISED, encode([Window("u", 1.0, 0.0, 1.0, 10**9)])),
+        (True, NOISED, encode([Products((Column("u"), Column("secret")))])),
         (True, NOISED, b"\xc1"),
         (True, "anything", b""),
     ],
@@ -193,8 +204,9 @@ def test_stated_labels_are_not_the_aggregators_to_change(federation, tmp_path):
         sites["a"].learner(encode(Preparation(schema)))
 
 
+@pytest.mark.parametrize("products", [False, True])
 @pytest.mark.parametrize("rows", [1, 30])
-def test_one_patient_moves_a_noised_answer_by_at_most_one(tmp_path, rows):
+def test_one_patient_moves_a_noised_answer_by_at_most_one(tmp_path, rows, products):
     table = read_table(write_table(tmp_path / "a.csv", {"u": [1e9] * rows, "y": ["severe"] * rows}))
     asked = [
         Survey("u", 3),
@@ -202,6 +214,8 @@ def test_one_patient_moves_a_noised_answer_by_at_most_one(tmp_path, rows):
         Buckets("y", 900),
         Spelling("y", 500, (bucket("severe"),)),
     ]
+    if products:
+        asked = [Products((Column("u"), Column("u", scale=1e-300), Column("y")))]
     counts = probes.histograms(asked, table, row_shares(np.zeros(rows, int), rows))
     assert np.linalg.norm(counts) == pytest.approx(1)
 

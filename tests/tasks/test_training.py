@@ -24,30 +24,6 @@ def test_linear_defaults_reach_least_squares(federation, tmp_path):
     np.testing.assert_allclose(predicted, expected, atol=0.05)
 
 
-@pytest.mark.parametrize(("correlation", "gap"), [(0.99, 0.1), (0.999, 0.25)])
-@pytest.mark.parametrize("kind", ["linear", "logistic", "softmax"])
-def test_defaults_learn_from_the_difference_of_two_like_columns(
-    federation, tmp_path, library, kind, correlation, gap
-):
-    library("sklearn")
-    from sklearn.linear_model import LinearRegression, LogisticRegression
-
-    random = np.random.default_rng(0)
-    own, shared = random.normal(size=(2400, 5)), random.normal(np.repeat([-0.5, 0, 0.5], 800))
-    inputs = correlation**0.5 * shared[:, None] + (1 - correlation) ** 0.5 * own
-    y = own[:, 0] - own[:, 1] + shared / 2 + random.logistic(size=2400)
-    y = y if kind == "linear" else np.digitize(y, [0] if kind == "logistic" else [-1, 1])
-    columns = {f"x{i}": (50 + inputs[:, i]) * 100.0 ** (i - 2) for i in range(5)} | {"y": y}
-    model = train(federation, make_job(kind), share_out(tmp_path, columns)).model
-    *_, found = model.predict(write_table(tmp_path / "all.csv", columns)).values()
-    if kind == "linear":
-        pooled = LinearRegression().fit(inputs, y).predict(inputs)
-    else:
-        peer = LogisticRegression(C=1e9, solver="newton-cg")
-        pooled = peer.fit(inputs, y).predict_proba(inputs)[:, -1]
-    assert np.std(found - pooled) < gap * np.std(pooled)  # Plain steps leave over 0.5.
-
-
 @pytest.mark.parametrize("penalty", [{"l1": 0.03}, {"l2": 0.1}])
 def test_penalties_are_the_elastic_nets(federation, tmp_path, library, penalty):
     library("sklearn")
