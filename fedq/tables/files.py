@@ -195,13 +195,15 @@ def _read_plain_body(text: str, separator: str, at: int, width: int) -> pl.DataF
     *above, body = text.rstrip("\n").split("\n", at + 1)
     if len(above) <= at or any(line.count('"') % 2 for line in above):
         return None
-    rows = body.count("\n") + 1
-    if body.count(separator) != rows * (width - 1) or (width == 1 and "\n\n" in f"\n{body}"):
+    # Polars pads a short row and trims a long one without a word, so each is measured first.
+    data, rows = body.encode(), body.count("\n") + 1
+    pattern = f"{separator * (width - 1)}\n".encode()
+    skeleton = data.translate(None, bytes(set(range(256)) - set(pattern))) + b"\n"
+    even = skeleton.count(pattern) == rows and len(skeleton) == rows * width
+    if not even or (width == 1 and "\n\n" in f"\n{body}"):
         return None
     try:
-        frame = pl.read_csv(
-            body.encode(), has_header=False, separator=separator, schema=_text_schema(width)
-        )
+        frame = pl.read_csv(data, has_header=False, separator=separator, schema=_text_schema(width))
     except pl.exceptions.PolarsError:
         return None
     tricky = pl.all().str.contains_any([separator, '"']).any()

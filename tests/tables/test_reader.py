@@ -106,6 +106,7 @@ def test_another_column_settles_an_ambiguous_mark(tmp_path):
         ("a,A\n1,2\n", "columns 1 and 2 have the same name"),
         ("a,b\n1,2\n3\n4,5\n", "row 3 has 1 cells"),
         ("a,b\n1,2\n1,2\n3\n4,5,6\n", "row 4 has 1 cells"),
+        ("a,b\n1,2\n1,2\n3\n4,5,\n", "row 4 has 1 cells"),
         ('a,b\n1,2\n1,2\n3\n4,"5,6"\n', "row 4 has 1 cells"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "row 3 has 3 cells"),
         ('b,a\n1,2\n3,"x\n4,5\n6,7\n', "row 3: a quoted cell runs on"),
