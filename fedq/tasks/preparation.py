@@ -98,6 +98,8 @@ class Preparer:
                 break
         while asked:
             asked = list(advance([None] * len(asked)))
+        if lost := [name for name in roles if found[name] == Column(name, noised=True)]:
+            log.warning("columns have too few values to be scaled through the noise", columns=lost)
         return found, stretch
 
     def _products(self, found: _Columns) -> Products | None:
@@ -120,7 +122,7 @@ class Preparer:
                 name, max(1.0, math.sqrt(columns) / (3 if binary else 1.5)), binary
             )
         if name == name_key(table_task(self.job).target):
-            return noised.feature(name, max(1.0, math.sqrt(columns) / 2), numeric=True)
+            return noised.feature(name, max(1.0, math.sqrt(columns) / 2), target=True)
         return noised.category(name, 1.0) if role == "category" else noised.feature(name, 1.0)
 
     def _counts(self, outcome: Sum, asked: Sequence[NoisedProbe]) -> list[noised.Counts]:

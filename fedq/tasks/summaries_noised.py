@@ -47,14 +47,18 @@ Inquiry = Generator[ColumnProbe, Counts | None, Column]
 _DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
 
 
-def feature(name: str, weight: float, numeric: bool = False) -> Inquiry:
+def feature(name: str, weight: float, target: bool = False) -> Inquiry:
     survey = yield Survey(name, weight)
     if survey is None:
         return Column(name, noised=True)
+    # With the target's magnitude wrong, so is every prediction.
+    while target and _evidence(survey).max() < 4 * survey.noise:
+        if (again := (yield Survey(name, weight := 3 * weight))) is None:
+            break
+        survey = again
     texts, zeros = survey.values[:2]
-    signed = survey.values[2:].reshape(2, -1)
-    evidence = signed - survey.noise * _DOUBT
-    if not numeric and texts > max(2.5 * survey.noise, evidence.max(), zeros):
+    signed, evidence = survey.values[2:].reshape(2, -1), _evidence(survey)
+    if not target and texts > max(2.5 * survey.noise, evidence.max(), zeros):
         return (yield from category(name, weight))
     if evidence.max() < 2.5 * survey.noise:
         return Column(name, noised=True)
@@ -71,6 +75,11 @@ def feature(name: str, weight: float, numeric: bool = False) -> Inquiry:
         low, high = center - 1.5 * step, center + 1.5 * step
     # A rare flag's own deviation would let its few ones use up the whole clipping norm.
     return Column(name, center, max(scale, 0.25 * flag, 1e-305), noised=True)
+
+
+def _evidence(survey: Counts) -> Floats:
+    """For each sign and magnitude."""
+    return np.asarray(survey.values[2:].reshape(2, -1) - survey.noise * _DOUBT)
 
 
 def _find_window(

@@ -74,6 +74,15 @@ def test_noised_scaling_finds_any_magnitude(federation, tmp_path):
     assert len(federation.asked) <= 3
 
 
+def test_a_target_that_the_noise_hides_is_looked_for_again(federation, tmp_path):
+    random = np.random.default_rng(0)
+    columns = {f"x{i}": random.normal(size=45) for i in range(10)}
+    paths = share_out(tmp_path, columns | {"y": random.normal(40_000, 5000, 45)})
+    for federation.seed in range(5):
+        found = summaries(federation.run(make_job("linear", dp=True), paths)[0])
+        assert 20_000 < found["y"].center < 60_000
+
+
 def test_two_hundred_levels_come_out_of_their_sum(tmp_path):
     names = [f"wärd {index:03}" for index in range(200)]
     parts = [names[:120], names[60:] * 2, [name.upper() for name in names[90:110]]]
