@@ -16,6 +16,9 @@ from fedq.tasks.settings import Names, TableTask
 
 T = TypeVar("T")
 
+# 2 adds the class `OTHER`, `Products`, and further surveys of the target.
+REVISION = 2
+
 # What a column is summarised as. A feature is an amount unless it turns out to hold text.
 Role = Literal["feature", "category", "label"]
 
@@ -26,6 +29,9 @@ class Description(msgspec.Struct, frozen=True):
     features: Names
     # Federation-wide summaries that earlier jobs gave it.
     known: tuple[Column, ...] = ()
+    # A study goes by the lowest. Profiles are stored, so one that is resumed after an upgrade
+    # still asks the questions whose outcomes it has.
+    revision: int = 1
 
 
 class Preparation(msgspec.Struct, frozen=True):

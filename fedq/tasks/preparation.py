@@ -32,6 +32,7 @@ _Summaries = Generator[Question, Outcome, tuple[_Columns, Stretch | None]]
 class Preparer:
     job: Job
     sites: tuple[str, ...] | None
+    revision: int
     noised_questions: int = PREPARATION_QUESTIONS
     # The federation's, if the model can be stretched where its columns repeat one another.
     stretchable_samples: Sequence[int] = ()
@@ -122,7 +123,8 @@ class Preparer:
                 name, max(1.0, math.sqrt(columns) / (3 if binary else 1.5)), binary
             )
         if name == name_key(table_task(self.job).target):
-            return noised.feature(name, max(1.0, math.sqrt(columns) / 2), target=True)
+            weight = max(1.0, math.sqrt(columns) / 2)
+            return noised.feature(name, weight, numeric=True, insist=self.revision >= 2)
         return noised.category(name, 1.0) if role == "category" else noised.feature(name, 1.0)
 
     def _counts(self, outcome: Sum, asked: Sequence[NoisedProbe]) -> list[noised.Counts]:

@@ -47,18 +47,18 @@ Inquiry = Generator[ColumnProbe, Counts | None, Column]
 _DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
 
 
-def feature(name: str, weight: float, target: bool = False) -> Inquiry:
+def feature(name: str, weight: float, numeric: bool = False, insist: bool = False) -> Inquiry:
+    """`insist` on a clear magnitude for a target: with a wrong one, every prediction is wrong."""
     survey = yield Survey(name, weight)
     if survey is None:
         return Column(name, noised=True)
-    # With the target's magnitude wrong, so is every prediction.
-    while target and _evidence(survey).max() < 4 * survey.noise:
+    while insist and _evidence(survey).max() < 4 * survey.noise:
         if (again := (yield Survey(name, weight := 3 * weight))) is None:
             break
         survey = again
     texts, zeros = survey.values[:2]
     signed, evidence = survey.values[2:].reshape(2, -1), _evidence(survey)
-    if not target and texts > max(2.5 * survey.noise, evidence.max(), zeros):
+    if not numeric and texts > max(2.5 * survey.noise, evidence.max(), zeros):
         return (yield from category(name, weight))
     if evidence.max() < 2.5 * survey.noise:
         return Column(name, noised=True)

@@ -21,7 +21,7 @@ from fedq.protocol.identity import digest
 from fedq.tasks import probes
 from fedq.tasks.budget import Budget
 from fedq.tasks.evaluation import EVALUATE, Exam
-from fedq.tasks.messages import Description, Preparation, decode, roles
+from fedq.tasks.messages import REVISION, Description, Preparation, decode, roles
 from fedq.tasks.network import Examples, Floats
 from fedq.tasks.panel import (
     EXACT_COPIES,
@@ -123,7 +123,9 @@ class TableSite:
         stored = self._summaries().entries
         known = tuple(stored[slot] for slot in map(self._slot, self._roles) if slot in stored)
         while True:
-            description = msgspec.msgpack.encode(Description(self._records.features, known))
+            description = msgspec.msgpack.encode(
+                Description(self._records.features, known, REVISION)
+            )
             if len(description) <= MAX_DESCRIPTION_BYTES:
                 return description
             if not known:

@@ -34,7 +34,8 @@ def study(context: StudyContext) -> Study:
     samples = {site: context.profiles[site].samples for site in agreed}
     if context.earlier_model is None:
         sites = None if len(agreed) == len(context.profiles) else tuple(agreed)
-        schema, stretch = yield from _prepare(Preparer(job, sites), agreed, features, samples)
+        preparer = Preparer(job, sites, min(d.revision for d in agreed.values()))
+        schema, stretch = yield from _prepare(preparer, agreed, features, samples)
         weights = initial_weights(schema.sizes)
         if schema.link == "softmax":
             weights["bias"][len(schema.labels) :] = _OTHER_BIAS
@@ -90,10 +91,12 @@ def _prepare(
     if GENOTYPES in features:
         panel = yield from choose_panel(preparer, samples)
         preparer = replace(preparer, noised_questions=preparer.noised_questions - 1)
-    elif _can_stretch(job):
+    elif preparer.revision >= 2 and _can_stretch(job):
         preparer = replace(preparer, stretchable_samples=list(samples.values()))
     columns, stretch = yield from preparer.summarise(roles(task, features), known)
     target = _target(job, columns)
+    if preparer.revision >= 2 and job.private and job.kind != "logistic":
+        target = _with_other(target)
     inputs = tuple(columns[name] for name in features if name != GENOTYPES)
     # Unpenalised, a network learns a small table by heart.
     l2 = 4 / sum(samples.values()) if task.hidden_layers else 0.0
@@ -123,11 +126,15 @@ def _target(job: Job, columns: Mapping[str, Column]) -> Column:
             f"but `{name}` has these: {', '.join(labels)}.",
             "Check task.target and task.labels, and that every site codes the labels alike.",
         )
-    if job.private and not (stated or binary):
-        # A site cannot say that a label was missed without giving its patients away.
-        named = [label for label in labels if label != OTHER][: MAX_LEVELS - 1]
-        return Column(name, levels=(*named, OTHER), noised=True)
     return Column(name, levels=labels) if stated else columns[name]
+
+
+def _with_other(target: Column) -> Column:
+    """A site cannot say that its label was missed without giving its patients away."""
+    if target.levels is None or not target.noised:
+        return target
+    named = [label for label in target.levels if label != OTHER][: MAX_LEVELS - 1]
+    return Column(target.name, levels=(*named, OTHER), noised=True)
 
 
 def _resume(job: Job, earlier: bytes, features: tuple[str, ...]) -> tuple[Schema, Weights]:

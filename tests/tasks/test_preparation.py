@@ -148,6 +148,20 @@ def test_a_later_job_reuses_results_but_never_an_exact_one_under_dp(federation, 
     assert federation.asked == [NOISED]  # Only the columns' products are not kept.
 
 
+@pytest.mark.parametrize("kind", ["linear", "softmax"])
+def test_a_study_of_revision_1_keeps_its_course(federation, tmp_path, monkeypatch, kind):
+    """Its stored outcomes answer those questions, and its model has those classes."""
+    monkeypatch.setattr("fedq.tasks.table_site.REVISION", 1)
+    payloads = []
+    federation.interfere = lambda question: payloads.append(question.payload)
+    columns = patients(900)
+    columns["y"] = np.where(np.arange(900) < (5 if kind == "linear" else 900), columns["y"], np.nan)
+    columns["y"][::100] = 1
+    start, _ = federation.run(make_job(kind, dp=True), share_out(tmp_path, columns))
+    assert not any(b"Products" in each or b"Survey" in each for each in payloads[1:])
+    assert summaries(start)["y"].levels in (None, ("0", "1"))
+
+
 def test_a_lost_release_falls_back_on_noised_sums(federation, tmp_path):
     lost = [Unanswered({"c": "absent"}, released=True)] * 2
     federation.interfere = lambda question: lost and lost.pop()
