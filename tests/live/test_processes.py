@@ -16,6 +16,7 @@ from paho.mqtt import client as paho
 from fedq.job import read_job
 from fedq.protocol.sealing import MAX_PACKET_BYTES, WIRE_VERSION
 from fedq.runtime.connection import TOPIC_BYTES
+from fedq_broker.local import LocalBroker
 from fedq_scenarios.local.workspace import Plan, Workspace
 
 slow = pytest.mark.slow
@@ -159,9 +160,10 @@ def test_a_subscriber_to_everything_sees_only_noise(trial, broker):
     assert {topic.split("/")[2] for topic, _ in heard} == {"up", "down", "echo"}
 
 
-def test_bad_messages_are_dropped_and_counted_and_stop_nothing(trial, broker):
+def test_bad_messages_are_dropped_and_counted_and_stop_nothing(trial):
     job = trial(4)
-    with listening(broker) as (client, heard):
+    # Our Mosquitto would itself refuse the large ones.
+    with LocalBroker("embedded") as broker, listening(broker) as (client, heard):
         run = job.run("--broker", broker.url)
         job.reach(2)
         for party, ending in ("aggregator", "/up/a"), ("a", "/down/a"):
