@@ -22,6 +22,7 @@ from fedq.protocol.identity import Entropy
 
 T = TypeVar("T")
 Array = NDArray[Any]
+Packet = tuple[str, bytes]  # A topic and its payload.
 
 # The longest that a write waits when no packet depends on it.
 FLUSH_S = 1.0
@@ -86,7 +87,7 @@ class Note:
 @dataclass
 class Effects:
     commit: Commit | None = None
-    packets: list[tuple[str, bytes]] = field(default_factory=list)
+    packets: list[Packet] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     wake_s: float = math.inf
@@ -246,7 +247,7 @@ class Node(ABC):
             self.host.flush()
         return self.host.take(wake_s)
 
-    def will(self) -> tuple[str, bytes] | None:
+    def will(self) -> Packet | None:
         """What the broker should publish if the next connection breaks."""
         return None
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,15 @@ def rewrite_log(path: Path, lines: Iterable[bytes]) -> None:
             file.writelines(lines)
 
     replace_file(path, write)
+
+
+def set_aside_if_ahead(path: Path, lines: Iterator[bytes]) -> None:
+    """Keep a log that holds more than `lines`, as it does once the state has been restored."""
+    if path.exists():
+        with path.open("rb") as file:
+            ahead = not all(next(lines, b"").startswith(line) for line in file)
+        if ahead:
+            path.rename(path.with_stem(f"{path.stem}-until-{path.stat().st_mtime_ns}"))
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -4,79 +4,140 @@
 seconds on a stalled link, and then raises an error in place of the cancellation. A connect that
 fails or is cancelled keeps its socket. So this module reaches for three private names:
 aiomqtt's `_client` and `_disconnected`, and paho's `_sock_close`.
+
+Messages go straight to and from paho. aiomqtt's own queue has no bound, and each message through
+it takes three turns of the event loop.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 import aiomqtt
 from paho.mqtt.client import Client, MQTTMessage
 
-# Publishes at QoS 0, and returns once the socket has taken it all.
-Send = Callable[[str, bytes], Awaitable[None]]
+from fedq.protocol.node import Packet, Received
+from fedq.runtime.inbox import TOPIC_BYTES
+
+# So that a flood cannot keep the node from answering.
+_MOST_READ_AT_ONCE = 32
 
 
-async def run_session(
-    client: aiomqtt.Client,
-    converse: Callable[[Send], Awaitable[None]],
-    on_message: Callable[[str, bytes], None],
-) -> None:
-    """Connect, then `converse` until that ends. A link that breaks raises `MqttError`."""
-    paho, broken, loop = client._client, client._disconnected, asyncio.get_running_loop()
-    written = asyncio.Event()
+class Session:
+    def __init__(
+        self, client: aiomqtt.Client, on_messages: Callable[[Iterator[Received]], None]
+    ) -> None:
+        """`on_messages` gets what has arrived, each read from the socket as it is asked for."""
+        self.client, self._on_messages = client, on_messages
+        self.drained = asyncio.Event()
+        self.drained.set()
+        self._paho, self._broken = client._client, client._disconnected
+        self._loop = asyncio.get_running_loop()
+        self._incoming: deque[Received] = deque()
+        self._outgoing: deque[Packet] = deque()
+        self._outgoing_bytes: Counter[str] = Counter()
 
-    def deliver(_client: object, _userdata: object, message: MQTTMessage) -> None:
-        with suppress(UnicodeDecodeError):  # Of the topic.
-            on_message(message.topic, bytes(message.payload))
+    async def run(self, converse: Callable[[], Awaitable[None]]) -> None:
+        """Connect, then `converse`, and stay until the link breaks with an `MqttError`."""
+        paho, broken = self._paho, self._broken
 
-    def watch_for_room() -> None:
-        # aiomqtt does not look whether the socket has closed since a write was asked for.
-        if (sock := paho.socket()) and paho.want_write():
-            loop.add_writer(sock.fileno(), write)
+        async def connect_and_converse() -> None:
+            await self.client.__aenter__()
+            if sock := paho.socket():
+                self._loop.add_reader(sock.fileno(), self._read)
+            await converse()
+            await asyncio.Future()
 
-    def write() -> None:
-        paho.loop_write()
-        if not paho.want_write():
-            written.set()
-
-    async def send(topic: str, payload: bytes) -> None:
-        # With no callback set, paho writes at once. Through aiomqtt, each message takes three
-        # turns of the event loop: a third of all the time for a small update.
-        paho.on_socket_register_write = None
-        paho.publish(topic, payload)
-        paho.on_socket_register_write = want_write
-        if paho.want_write():
-            written.clear()
-            watch_for_room()
-            await written.wait()
-
-    def want_write(*_: object) -> None:
-        loop.call_soon_threadsafe(watch_for_room)
-
-    async def connect_and_converse() -> None:
-        await client.__aenter__()
-        await converse(send)
-
-    paho.on_message = deliver  # Around aiomqtt's own queue, which has no bound.
-    paho.on_socket_register_write, paho.on_publish = want_write, None
-    talking = asyncio.create_task(connect_and_converse())
-    try:
-        await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)
-        if broken.done():
+        paho.on_message, paho.on_publish = self._keep, None
+        paho.on_socket_register_write = self._want_write
+        paho.disable_logger()
+        talking = asyncio.create_task(connect_and_converse())
+        try:
+            await asyncio.wait([talking, broken], return_when=asyncio.FIRST_COMPLETED)
+            if not broken.done():
+                talking.result()
             silent = getattr(broken.exception(), "rc", None) == "Keep alive timeout"
             raise aiomqtt.MqttError("the broker fell silent" if silent else "the connection broke")
-        talking.result()
-    finally:
-        broken.cancel()  # Cancelling what is done marks its error as seen.
-        paho.on_connect = paho.on_disconnect = paho.on_socket_register_write = None
-        paho.on_socket_open = _refuse
-        # After aiomqtt's own callbacks, which would otherwise watch a closed socket.
-        loop.call_soon(_close, paho)
-        # Python 3.11's `wait_for`, which aiomqtt uses, can swallow a cancellation.
-        while talking.cancel():
-            await asyncio.wait([talking], timeout=0.01)
-        await asyncio.sleep(0)
+        finally:
+            broken.cancel()  # Cancelling what is done marks its error as seen.
+            self._outgoing.clear()
+            self.drained.set()
+            paho.on_connect = paho.on_disconnect = paho.on_socket_register_write = None
+            paho.on_socket_open = _refuse
+            # After aiomqtt's own callbacks, which would otherwise watch a closed socket.
+            self._loop.call_soon(_close, paho)
+            # Python 3.11's `wait_for`, which aiomqtt uses, can swallow a cancellation.
+            while talking.cancel():
+                await asyncio.wait([talking], timeout=0.01)
+            await asyncio.sleep(0)
+
+    # Reading
+
+    def _keep(self, _client: object, _userdata: object, message: MQTTMessage) -> None:
+        with suppress(UnicodeDecodeError):  # Of the topic.
+            self._incoming.append(Received(message.topic, bytes(message.payload)))
+
+    def _read(self) -> None:
+        messages = self._messages()
+        if first := next(messages, None):
+            self._on_messages(chain([first], messages))
+
+    def _messages(self) -> Iterator[Received]:
+        for _ in range(_MOST_READ_AT_ONCE):
+            try:
+                self._paho.loop_read()
+            except Exception as error:  # paho raises all sorts at a malformed packet.
+                if not self._broken.done():
+                    self._broken.set_exception(error)
+                return
+            if self._incoming:
+                yield self._incoming.popleft()
+            elif not getattr(self._paho.socket(), "pending", int)():
+                return
+        # TLS may hold bytes that the socket no longer shows.
+        self._loop.call_soon(self._read)
+
+    # Writing
+
+    def publish(self, packets: Iterable[Packet]) -> None:
+        """At QoS 0. Packets are dropped while the broker takes none."""
+        for topic, payload in packets:
+            if self._outgoing_bytes[topic] < TOPIC_BYTES:
+                self._outgoing.append((topic, payload))
+                self._outgoing_bytes[topic] += len(payload)
+        if self.drained.is_set():
+            self._write()
+
+    def _write(self) -> None:
+        """paho copies what it is given, so it gets a packet only when it has written the last."""
+        paho = self._paho
+        if self._broken.done():
+            return
+        paho.on_socket_register_write = None  # With no callback set, paho writes at once.
+        while self._outgoing and not paho.want_write():
+            topic, payload = self._outgoing.popleft()
+            self._outgoing_bytes[topic] -= len(payload)
+            paho.publish(topic, payload)
+        paho.on_socket_register_write = self._want_write
+        if paho.want_write():
+            self.drained.clear()
+            self._watch_for_room()
+        else:
+            self.drained.set()
+
+    def _want_write(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._watch_for_room)
+
+    def _watch_for_room(self) -> None:
+        # aiomqtt does not look whether the socket has closed since a write was asked for.
+        if (sock := self._paho.socket()) and self._paho.want_write():
+            self._loop.add_writer(sock.fileno(), self._on_room)
+
+    def _on_room(self) -> None:
+        self._paho.loop_write()
+        self._write()
 
 
 def _refuse(paho: Client, *_: object) -> None:

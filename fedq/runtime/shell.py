@@ -2,28 +2,27 @@
 
 import asyncio
 import math
-import queue
-import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from contextvars import copy_context
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import structlog
 
 from fedq.protocol import topics
-from fedq.protocol.node import Commit, Effects, Node, Work
+from fedq.protocol.node import Commit, Effects, Event, Finished, Node, Work
 from fedq.runtime.allocator import reuse_freed_memory
-from fedq.runtime.connection import Connection, Inbox
+from fedq.runtime.connection import Connection
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.exports import STATUS_EVERY_S, rewrite_log, write_status
+from fedq.runtime.exports import STATUS_EVERY_S, rewrite_log, set_aside_if_ahead, write_status
+from fedq.runtime.inbox import Inbox
 from fedq.runtime.store import Store
+from fedq.runtime.worker import Worker
 
 log = structlog.get_logger()
-# The node waits for its commit either way, and for a small one a thread costs more than it frees.
 _INLINE_COMMIT_BYTES = 512 << 10
 # News goes into status.json at once, while that takes under this share of the time.
 _NEWS_SHARE = 0.1
@@ -33,31 +32,6 @@ _EPOCH_S = time.time() - time.monotonic()
 def now_s() -> float:
     """The time of day, but never set back while the process runs."""
     return _EPOCH_S + time.monotonic()
-
-
-class Worker:
-    """One thread, so a task's code is never run twice at once. It cannot hold up an exit."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._loop = asyncio.get_running_loop()
-        threading.Thread(target=copy_context().run, args=[self._serve], daemon=True).start()
-
-    def submit(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        def run() -> None:
-            result = work()
-            with suppress(RuntimeError):  # The loop has closed meanwhile.
-                self._loop.call_soon_threadsafe(then, result)
-
-        self._queue.put(run)
-
-    def close(self) -> None:
-        self._queue.put(None)
-
-    def _serve(self) -> None:
-        while run := self._queue.get():
-            run()
-            del run  # It may hold a whole model.
 
 
 @dataclass(frozen=True)
@@ -78,14 +52,19 @@ class Shell:
         party: str,
     ) -> None:
         self._node, self._store, self._outputs = node, store, outputs
-        self._inbox = Inbox()
-        self._writing: asyncio.Future[Exception | None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        # Clear while a large commit is being written. Events wait in the inbox meanwhile.
+        self._free, self._inbox = asyncio.Event(), Inbox()
+        self._free.set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._wake_s = math.inf
         self._reported_connected, self._next_news_s = False, 0.0
         self._logs: dict[str, BinaryIO] = {}
         echo = topics.echo(federation, party)
         identifier = f"fedq-{federation}-{party}"
         self._connection = Connection(
-            endpoint, identifier, node.subscription, echo, node.will, self._inbox
+            endpoint, identifier, node.subscription, echo, node.will, self._step
         )
 
     async def run(self) -> None:
@@ -95,9 +74,17 @@ class Shell:
         outputs.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:
             for name in outputs.logs:
-                rewrite_log(path := outputs.folder / f"{name}.jsonl", self._store.lines(name))
+                path = outputs.folder / f"{name}.jsonl"
+                with closing(self._store.lines(name)) as lines:
+                    set_aside_if_ahead(path, lines)
+                rewrite_log(path, self._store.lines(name))
                 self._logs[name] = files.enter_context(path.open("ab"))
             await self._run_connected()
+
+    async def committed(self) -> None:
+        """Wait until no commit is under way, so that what the node holds is durable."""
+        while not self._free.is_set():
+            await self._free.wait()
 
     async def _run_connected(self) -> None:
         self._worker, self._writer = Worker(), Worker()
@@ -105,11 +92,13 @@ class Shell:
             asyncio.create_task(self._connection.keep_up()),
             asyncio.create_task(self._report()),
         ]
-        for helper in helpers:
-            helper.add_done_callback(lambda _: self._inbox.arrived.set())
         try:
-            await self._step_until_end(helpers)
+            self._step()
+            over, _ = await asyncio.wait([self._ended, *helpers], return_when="FIRST_COMPLETED")
+            for future in over:
+                future.result()
         finally:
+            self._ended.cancel()
             await self.committed()
             await self._connection.say_goodbye()
             for helper in helpers:
@@ -120,33 +109,52 @@ class Shell:
             with suppress(OSError):
                 self._write_status(running=False)
 
-    async def _step_until_end(self, helpers: list[asyncio.Task[None]]) -> None:
-        node, inbox, loop = self._node, self._inbox, asyncio.get_running_loop()
-        while True:
-            for helper in helpers:
-                if helper.done():
-                    helper.result()
-            wake_s = await self._carry_out(self._step())
-            if node.ending:
-                return
-            wait_s = wake_s - now_s()
-            timer = loop.call_later(wait_s, inbox.arrived.set) if wait_s < math.inf else None
-            await inbox.arrived.wait()
-            if timer:
-                timer.cancel()
+    # Steps run in the event loop's callbacks: waking a task for each would add a turn of the loop.
 
-    def _step(self) -> Effects:
-        events = self._inbox.take()
-        events.reverse()
-        while events:
-            self._node.handle(now_s(), events.pop())
-        return self._node.poll(now_s())
+    def _step(self, events: Iterable[Event] = ()) -> None:
+        if self._ended.done():
+            return None
+        if not self._free.is_set():
+            return self._inbox.put(events)
+        try:
+            for event in events:
+                self._node.handle(now_s(), event)
+            effects = self._node.poll(now_s())
+            for note in effects.notes:
+                getattr(log, note.level)(note.event, **note.fields)
+            # The node waits for its commit either way, and a small one is quicker than a thread.
+            if effects.commit and effects.commit.size >= _INLINE_COMMIT_BYTES:
+                self._free.clear()
+                commit = Work(0, "commit", partial(self._commit, effects.commit))
+                return self._writer.submit(commit.run, partial(self._on_committed, effects))
+            if effects.commit:
+                self._commit(effects.commit)
+            return self._carry_out(effects)
+        except Exception as error:
+            return self._ended.set_exception(error)
 
-    async def _carry_out(self, effects: Effects) -> float:
-        for note in effects.notes:
-            getattr(log, note.level)(note.event, **note.fields)
-        if effects.commit:
-            await self._commit(effects.commit)
+    def _on_committed(self, effects: Effects, finished: Finished) -> None:
+        self._free.set()
+        if self._ended.done():
+            return
+        try:
+            if finished.result:
+                raise finished.result
+            self._carry_out(effects)
+        except Exception as error:
+            self._ended.set_exception(error)
+        if self._inbox:
+            self._step(self._inbox.take())
+
+    def _commit(self, commit: Commit) -> None:
+        self._store.commit(commit)
+        for name, line in commit.lines:
+            if name in self._logs:
+                self._logs[name].write(line)
+                self._logs[name].flush()
+
+    def _carry_out(self, effects: Effects) -> None:
+        """All that had to wait for the commit."""
         news = self._node.connected != self._reported_connected
         news |= any(note.level != "debug" for note in effects.notes)
         if news and now_s() >= self._next_news_s:
@@ -154,36 +162,20 @@ class Shell:
         self._connection.publish(effects.packets)
         for work in effects.work:
             self._start(work)
-        return effects.wake_s
+        if self._node.ending:
+            self._ended.set_result(None)
+        elif effects.wake_s < self._wake_s:  # Waking too early does no harm.
+            if self._timer:
+                self._timer.cancel()
+            self._wake_s = effects.wake_s
+            self._timer = self._loop.call_later(effects.wake_s - now_s(), self._wake)
 
     def _start(self, work: Work) -> None:
-        self._worker.submit(work.run, self._inbox.put)
+        self._worker.submit(work.run, lambda finished: self._step([finished]))
 
-    async def _commit(self, commit: Commit) -> None:
-        def write() -> Exception | None:
-            try:
-                self._store.commit(commit)
-                for name, line in commit.lines:
-                    if name in self._logs:
-                        self._logs[name].write(line)
-                        self._logs[name].flush()
-            except Exception as error:
-                return error
-            return None
-
-        if commit.size < _INLINE_COMMIT_BYTES:
-            if error := write():
-                raise error
-            return
-        self._writing = asyncio.get_running_loop().create_future()
-        self._writer.submit(write, self._writing.set_result)
-        if error := await asyncio.shield(self._writing):
-            raise error
-
-    async def committed(self) -> None:
-        """Wait until no commit is under way, so that what the node holds is durable."""
-        while self._writing and not self._writing.done():
-            await asyncio.shield(self._writing)
+    def _wake(self) -> None:
+        self._timer, self._wake_s = None, math.inf
+        self._step()
 
     async def _report(self) -> None:
         while True:

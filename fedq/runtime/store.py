@@ -7,7 +7,7 @@ row committed. Files are reused, since syncing one that already has its blocks i
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -84,7 +84,7 @@ class Store:
     def array(self, key: str) -> Array | None:
         return self._read(key)[1]
 
-    def lines(self, log: str) -> Iterator[bytes]:
+    def lines(self, log: str) -> Generator[bytes, None, None]:
         with self._explained():
             query = "SELECT line FROM lines WHERE log = ? ORDER BY number"
             yield from (line for (line,) in self._db.execute(query, (log,)))

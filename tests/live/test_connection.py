@@ -17,8 +17,9 @@ from fedq.protocol.link import Link
 from fedq.protocol.messages import Status
 from fedq.protocol.node import Connected, Disconnected, Host, Received
 from fedq.runtime import connection, probe
-from fedq.runtime.connection import Connection, Inbox
+from fedq.runtime.connection import Connection
 from fedq.runtime.endpoint import Endpoint
+from fedq.runtime.inbox import ALL_BYTES, TOPIC_BYTES, Inbox
 from fedq_broker.local import free_port, launch
 from fedq_scenarios.live.proxy import proxies, read_packet
 
@@ -36,7 +37,9 @@ class Party:
     def __init__(self, url, name="a", will=lambda: None, keepalive_s=30):
         self.inbox, self._events = Inbox(), []
         endpoint = Endpoint(url, keepalive_s=keepalive_s)
-        self.connection = Connection(endpoint, name, f"to/{name}", f"echo/{name}", will, self.inbox)
+        self.connection = Connection(
+            endpoint, name, f"to/{name}", f"echo/{name}", will, self.inbox.put
+        )
 
     async def __aenter__(self):
         self.task = asyncio.create_task(self.connection.keep_up())
@@ -229,17 +232,16 @@ async def test_a_flood_that_nobody_reads_is_bounded_and_spares_other_topics():
         a.task.cancel()
         kept = a.had(Received)
         assert kept[-1] == Received("to/a", b"hi")
-        assert sum(len(event.payload) for event in kept) <= connection.TOPIC_BYTES
+        assert sum(len(event.payload) for event in kept) <= TOPIC_BYTES
         assert a.inbox.overflowed == 101 - len(kept)
 
 
 async def test_the_inbox_is_bounded_over_many_topics():
     inbox, payload = Inbox(), bytes(1 << 20)
-    for number in range(500):
-        inbox.put(Received(f"to/{number}", payload))
-    inbox.put(Disconnected())
+    inbox.put(Received(f"to/{number}", payload) for number in range(500))
+    inbox.put([Disconnected()])
     *kept, last = inbox.take()
-    assert (len(kept), last) == (connection.ALL_BYTES >> 20, Disconnected())
+    assert (len(kept), last) == (ALL_BYTES >> 20, Disconnected())
 
 
 async def test_retries_grow_to_a_limit_with_jitter(broker, monkeypatch):
@@ -300,7 +302,7 @@ async def test_a_takeover_works_and_the_old_will_does_not_count(each_broker):
 
     async def hear(link, party, *wanted):
         while wanted:
-            await party.inbox.arrived.wait()
+            await until(lambda: party.inbox)
             for event in party.inbox.take():
                 link.receive(event.payload, lambda _: None)
                 wanted = () if (event.payload,) == wanted else wanted

@@ -43,11 +43,11 @@ class PacedShell(Shell):
 
         super()._start(replace(work, function=at_its_pace) if work.kind == "training" else work)
 
-    async def _commit(self, commit: Commit) -> None:
+    def _commit(self, commit: Commit) -> None:
         """It may die just before, or just after."""
         doomed = self._chance.random() < self._crash and self._crashing.exists()
         if not doomed or self._chance.random() < 0.5:
-            await super()._commit(commit)
+            super()._commit(commit)
         if doomed:
             os.kill(os.getpid(), signal.SIGKILL)
 
