@@ -18,7 +18,7 @@ from fedq.protocol.node import Array
 
 # Chunks start at multiples of this, which keeps words and cipher blocks whole.
 BLOCK_BYTES = 16 << 10
-MAX_WINDOW_BYTES = 4 << 20
+MAX_WINDOW_BYTES = 8 << 20
 _FIRST_WINDOW_BYTES = 128 << 10
 _QUEUE_S = 0.15
 
@@ -101,8 +101,10 @@ class Sender:
             fits = source.size - start <= min(self._chunk_bytes, room)
             stop = source.size if fits else min(source.size, start + whole)
             self._unasked_bytes += stop - start
-            full = room - (stop - start) < whole
-            ask = full or (source.size - start > room and self._unasked_bytes >= window // 2)
+            # A reply costs as much to handle as a chunk, so ask only for those that are needed.
+            ask = source.size - start > room and self._unasked_bytes >= window // 2
+            if room - (stop - start) < whole:
+                ask = ask or not any(chunk.wants_reply for chunk in self.in_flight)
             if ask:
                 self._unasked_bytes = 0
             self.in_flight.append(Chunk(stream, start, stop, counter, now, ask, window))
