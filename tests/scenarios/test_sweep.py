@@ -45,7 +45,7 @@ GUARDS = {
 }
 GUARDS["enough sites"] = (
     CORE + "matching:OpenMatching._choose",
-    "min(max(leaders, self.min_size), self._max_size)",
+    "max(even_size, self.min_size)",
     "self.min_size - 1",
 )
 # Where the search for a failing schedule begins, for guards that few schedules need.

@@ -11,6 +11,9 @@ from fedq_aggregator.core.groups import Groups
 from fedq_aggregator.core.model import GlobalModel
 from fedq_aggregator.core.orders import Orders
 
+# Each member checks, and makes a mask for, every other, and any one can stall them all. So when
+# many sites are ready at once they make several groups.
+_AMPLE_SITES = 8
 # At 8 bits each member has 1/size of 127 levels.
 _MAX_BYTE_GROUP_SITES = 6
 # Under differential privacy, how many updates a site may be ahead and still lead a group.
@@ -29,10 +32,10 @@ class Pool(dict[str, Member]):
         return min(self._tally, default=math.inf)
 
     def add(self, member: Member) -> None:
-        if self._spent.get(member.name) != member.updates_spent:
+        if self._spent.get(member.name) != (spent := member.updates_spent):
             self.discard(member)
-            self[member.name], self._spent[member.name] = member, member.updates_spent
-            self._tally[member.updates_spent] += 1
+            self[member.name], self._spent[member.name] = member, spent
+            self._tally[spent] += 1
 
     def discard(self, member: Member) -> None:
         if self.pop(member.name, None):
@@ -73,17 +76,21 @@ class OpenMatching(Matching):
         self, federation: Federation, model: GlobalModel, groups: Groups, orders: Orders
     ) -> None:
         super().__init__(federation, model, groups, orders)
-        narrow = federation.job.groups.bits == 8
-        self._max_size = max(_MAX_BYTE_GROUP_SITES, self.min_size) if narrow else MAX_GROUP_SITES
+        self._max_size = min(max(_AMPLE_SITES, 2 * self.min_size), MAX_GROUP_SITES)
+        if federation.job.groups.bits == 8:
+            self._max_size = max(_MAX_BYTE_GROUP_SITES, self.min_size)
         # Online sites, by what they are doing: `_held` by an open group, `_idle` for a version.
         self._ready, self._working, self._held, self._idle = Pool(), Pool(), Pool(), Pool()
         self._ready_offline = Pool()
-        self._pools = self._ready, self._working, self._held, self._idle, self._ready_offline
+        self._pool_of: dict[str, Pool | None] = {}
 
     def consider(self, member: Member) -> None:
-        chosen = self._pool_for(member)
-        for pool in self._pools:
-            (pool.add if pool is chosen else pool.discard)(member)
+        before, pool = self._pool_of.get(member.name), self._pool_for(member)
+        self._pool_of[member.name] = pool
+        if before is not None and before is not pool:
+            before.discard(member)
+        if pool is not None:
+            pool.add(member)
 
     def could_form(self, names: set[str]) -> bool:
         return len(names) >= self.min_size
@@ -159,5 +166,7 @@ class OpenMatching(Matching):
             candidates.sort(key=lambda member: (not member.online, member.updates_spent))
             pace = self._pace(candidates[0].updates_spent)
         leaders = sum(member.online and member.updates_spent <= pace for member in candidates)
-        size = min(max(leaders, self.min_size), self._max_size)
-        return candidates[:size] if leaders else []
+        if not leaders:
+            return []
+        even_size = math.ceil(leaders / math.ceil(leaders / self._max_size))
+        return candidates[: max(even_size, self.min_size)]
