@@ -34,11 +34,8 @@ def check_site_name(name: str) -> str:
 
 def digest(purpose: str, *parts: bytes, key: bytes = b"") -> bytes:
     """BLAKE2b-256 of length-prefixed parts; with a key, the KDF."""
-    state = hashlib.blake2b(digest_size=32, key=key, person=b"fedq/1")
-    for part in (purpose.encode(), *parts):
-        state.update(len(part).to_bytes(8, "little"))
-        state.update(part)
-    return state.digest()
+    framed = [len(part).to_bytes(8, "little") + part for part in (purpose.encode(), *parts)]
+    return hashlib.blake2b(b"".join(framed), digest_size=32, key=key, person=b"fedq/1").digest()
 
 
 def agree(secret: bytes, public: bytes) -> bytes:

@@ -24,6 +24,10 @@ from fedq.protocol.transfer import BLOCK_BYTES, MAX_WINDOW_BYTES, Sender, Sink, 
 _TOKEN_BYTES = 12
 
 
+class SecondCopyError(FedqError):
+    """The peer has heard from two processes with our keys, and has chosen the other."""
+
+
 class Report(msgspec.Struct, frozen=True, array_like=True):
     """The sender's state, and what it has had from the receiver."""
 
@@ -176,7 +180,7 @@ class Link:
     def _on_report(self, report: Report) -> bool:
         """Whether it was made for this session. If not, its state may answer an earlier one."""
         if report.evicted == self._session:
-            raise FedqError(
+            raise SecondCopyError(
                 "A second copy of this party is running with the same keys, so this one stops.",
                 "Run one copy only. Two would overspend a privacy budget and lose updates.",
             )

@@ -5,8 +5,9 @@ aggregator its whole `Brief`, so the newest of each makes up for any that were l
 third party must be able to check (the job, offers, tickets) is `Signed` as well.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 from blake3 import blake3
@@ -71,8 +72,11 @@ class Signed(msgspec.Struct, frozen=True, array_like=True, dict=True):
         """Without checking the signature."""
         return decode(self.body, kind)
 
-    def open(self, kind: type[B], signer: bytes) -> B:
+    def verify(self, kind: type[Signable], signer: bytes) -> None:
         verify(signer, kind.purpose, self.body, self.signature)
+
+    def open(self, kind: type[B], signer: bytes) -> B:
+        self.verify(kind, signer)
         return self.read(kind)
 
 
@@ -155,16 +159,41 @@ class Ticket(Signable, frozen=True):
     head: Head | None = None  # For updates only.
 
 
+@dataclass(frozen=True)
+class ReadTicket(Generic[O]):
+    """A ticket and its offers, decoded. No signature has been checked."""
+
+    signed: Signed
+    body: Ticket
+    offers: list[O]
+
+    @classmethod
+    def of(cls, signed: Signed, kind: type[O]) -> "ReadTicket[O]":
+        body = signed.read(Ticket)
+        return cls(signed, body, [offer.read(kind) for offer in body.offers])
+
+    @property
+    def members(self) -> list[str]:
+        return [offer.site for offer in self.offers]
+
+
 class Spending(Signable, frozen=True):
     """A site's privacy ledger, by job. The aggregator keeps a copy against restored backups."""
 
     purpose = "spending"
     dataset: str
     jobs: dict[Word, tuple[Charge, ...]]
+    # How many exact sums it has released.
+    releases: dict[Word, Natural] = {}
 
     @property
     def steps(self) -> int:
         return sum(charge.steps for charges in self.jobs.values() for charge in charges)
+
+    @property
+    def entries(self) -> int:
+        """Of two copies, the newer has more."""
+        return self.steps + sum(self.releases.values())
 
 
 class Answer(Message, frozen=True):

@@ -11,7 +11,7 @@ from fedq_scenarios.simulator.simulation import AdmitAll
 from fedq_sites.core.setup import Grant
 from guards.liar import SUM_FRAME, Liar, added, looks_uniform
 from guards.toy import QUESTION, counts_of
-from guards.world import job_of
+from guards.world import World, job_of
 
 
 @pytest.fixture
@@ -118,16 +118,45 @@ def test_the_same_input_to_the_same_set_in_a_later_job(liar):
     assert_opens(liar, "abc")
 
 
-def test_an_operator_may_release_again(liar):
-    class Overriding(AdmitAll):
-        def admit(self, request):
-            return Grant(release_again=True)
+class Overriding(AdmitAll):
+    def admit(self, request):
+        return Grant(release_again=True)
 
-    assert_opens(liar, "abcd")
-    for name in "abc":
-        liar.setups[name] = changed(liar.setups[name], policy=Overriding())
+
+def set_policy(liar, names, policy):
+    for name in names:
+        liar.setups[name] = changed(liar.setups[name], policy=policy)
         liar.restart(name)
+
+
+def test_an_operator_may_release_again(liar):
+    assert_opens(liar, "abcd")
+    set_policy(liar, "abc", Overriding())
     assert_opens(liar, "abc", attempt=1)
+
+
+def test_a_restore_that_lost_a_release_needs_the_operator_once(liar):
+    backup = liar.backup("a")
+    assert_opens(liar, "abcd")
+    ledger = liar.status("a").spending
+    liar.restart("a", backup)
+    liar.begin(job_of(), b"2", spending=ledger)
+    liar.restart("a")
+    assert_declined(liar, "abc", "restored_backup_may_have_released_to_other_sites")
+    set_policy(liar, "a", Overriding())
+    assert_opens(liar, "abcd", id=b"r")
+    set_policy(liar, "a", AdmitAll())
+    liar.begin(job_of(), b"3", spending=ledger)
+    assert_opens(liar, "abcd")
+
+
+def test_an_honest_aggregator_tells_a_restored_site_of_its_releases(tmp_path):
+    world = World(tmp_path, job_of(), "abc")
+    world.run(60, lambda: world.aggregator.view()["version"])
+    assert not world["a"].ledger.has_forgotten_releases(apart_from="")
+    world.restart("a", {})
+    assert world.run_to_end().error is None
+    assert world["a"].ledger.has_forgotten_releases(apart_from="")
 
 
 @pytest.mark.parametrize(
@@ -178,4 +207,4 @@ def test_questions_beyond_the_plan(private, restart):
 def test_noised_values_are_paid_for_once_however_often_the_sum_forms(private):
     assert_opens(private, "abcd", "noised")
     assert_opens(private, "abc", "noised", attempt=1)
-    assert private["a"].budget.spent_on(private.job_id.hex()) == (QUESTION,)
+    assert private["a"].ledger.spent_on(private.job_id.hex()) == (QUESTION,)

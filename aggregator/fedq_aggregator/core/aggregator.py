@@ -9,6 +9,7 @@ import msgspec
 from fedq.errors import FedqError, Rejected
 from fedq.job import Job
 from fedq.protocol import topics
+from fedq.protocol.link import SecondCopyError
 from fedq.protocol.messages import Brief, Signed, Spending, Status, Terms, decode, encode
 from fedq.protocol.node import Host, Node
 from fedq.protocol.transfer import MAX_WINDOW_BYTES
@@ -19,7 +20,7 @@ from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.core.view import describe
 
 # Shared among the sites, in each direction. It bounds what can queue in memory.
-_ALL_WINDOWS_BYTES = 32 << 20
+_ALL_WINDOWS_BYTES = 64 << 20
 _LEAST_WINDOW_BYTES = 256 << 10
 
 
@@ -59,7 +60,7 @@ class Aggregator(Node):
         self.federation.stirred[member.name] = member
         try:
             member.link.receive(payload, partial(self._on_status, member))
-        except FedqError as error:
+        except SecondCopyError as error:
             # One site's word must not stop the job. Its link has already chosen the other copy.
             self.host.drop("second_aggregator", site=member.name, cause=error.cause)
 
@@ -152,8 +153,8 @@ class Aggregator(Node):
     def _take_spending(self, member: Member, status: Status) -> None:
         ours, theirs = member.record.spending, status.spending
         if theirs and theirs != ours:
-            steps = theirs.open(Spending, member.key).steps
-            if ours is None or steps >= ours.read(Spending).steps:
+            entries = theirs.open(Spending, member.key).entries
+            if ours is None or entries >= ours.read(Spending).entries:
                 member.record.spending = theirs
                 self.federation.save(member, before_packets=False)
 

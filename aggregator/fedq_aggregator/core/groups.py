@@ -13,7 +13,7 @@ import msgspec
 
 from fedq.protocol import rule
 from fedq.protocol.encoding import Grid
-from fedq.protocol.messages import Landing, Signed, Status, Ticket, UpdateOffer, Verdict
+from fedq.protocol.messages import Landing, ReadTicket, Signed, Status, Ticket, UpdateOffer, Verdict
 from fedq.protocol.node import Array
 from fedq_aggregator.core.federation import Federation, Member
 from fedq_aggregator.core.model import GlobalModel
@@ -120,9 +120,9 @@ class Groups:
             self._expire(group, "the job ended")
 
     def _track(self, record: GroupRecord) -> Group:
-        ticket, id = record.ticket.read(Ticket), record.ticket.id
-        offers = {o.site: o for o in (offer.read(UpdateOffer) for offer in ticket.offers)}
-        head = ticket.head or self._model.snapshot.head
+        ticket, id = ReadTicket.of(record.ticket, UpdateOffer), record.ticket.id
+        offers = {offer.site: offer for offer in ticket.offers}
+        head = ticket.body.head or self._model.snapshot.head
         grid = Grid(self._model.layout, self._federation.job.groups.bits, head.ranges, len(offers))
         review = partial(self._to_review.setdefault, id)
         uploads = Uploads(self._federation, id, grid.frame, list(offers), review)

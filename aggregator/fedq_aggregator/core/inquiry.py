@@ -18,6 +18,7 @@ from fedq.protocol.messages import (
     Answer,
     Asked,
     Parcel,
+    ReadTicket,
     Signed,
     Status,
     SumOffer,
@@ -234,12 +235,11 @@ class Inquiry:
         behind = [name for name in names if current not in self._offers[name].rosters]
         return Unanswered(dict.fromkeys(behind, "other_roster"))
 
-    def _collect(self, ticket: Signed) -> None:
-        signed = ticket.read(Ticket).offers
-        offers = [offer.read(SumOffer) for offer in signed]
-        self._members = {offer.site: each for offer, each in zip(offers, signed, strict=True)}
-        frame, sites = Frame((64, offers[0].words)), list(self._members)
-        self._uploads = Uploads(self._federation, ticket.id, frame, sites, self._on_upload)
+    def _collect(self, signed: Signed) -> None:
+        ticket = ReadTicket.of(signed, SumOffer)
+        self._members = dict(zip(ticket.members, ticket.body.offers, strict=True))
+        frame, sites = Frame((64, ticket.offers[0].words)), ticket.members
+        self._uploads = Uploads(self._federation, signed.id, frame, sites, self._on_upload)
         self.waiting_for = sites
         self._tell_members()
         self._progressed()

@@ -57,7 +57,7 @@ class Membership:
             return
         if raw := seat.host.get(seat.prefix + "setup", bytes):
             self._adopt(raw)
-        spent = seat.budget.spent_apart_from(seat.id.hex())
+        spent = seat.ledger.spent_apart_from(seat.id.hex())
         request = JobRequest(seat.id.hex(), seat.job, spent)
         seat.start("opening", lambda: self._open(request), self._on_opened)
 
@@ -82,7 +82,7 @@ class Membership:
         revision = seat.setup.roster.revision
         if self.finished or state in ("failed", "left"):
             return Status(
-                seat.id, revision, state, spending=seat.budget.signed, finished=self.finished
+                seat.id, revision, state, spending=seat.ledger.signed, finished=self.finished
             )
         announced = seat.participant and not self._brief.has_profile
         return Status(
@@ -90,7 +90,7 @@ class Membership:
             roster_revision=revision,
             state=state,
             profile=seat.participant.profile if seat.participant and announced else None,
-            spending=seat.budget.signed,
+            spending=seat.ledger.signed,
             sequence=updates.progress.sequence if updates else 0,
             training=updates.busy if updates else False,
             offer=updates.offered.record.offer if updates and updates.offered else None,
@@ -153,7 +153,7 @@ class Membership:
         if isinstance(opened, str):
             self.awaiting = opened
             self._host.log("warning", "job awaits approval", job=seat.name, why=opened)
-        elif not seat.budget.covers(seat.id.hex(), opened[0].plan):
+        elif not seat.ledger.covers(seat.id.hex(), opened[0].plan):
             seat.fail(
                 FedqError(
                     "This site's data or trainer has changed since the job began, so what it has "

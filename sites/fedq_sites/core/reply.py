@@ -14,11 +14,12 @@ import numpy as np
 from fedq.contract import Contribution, Participant, Statement
 from fedq.errors import Rejected
 from fedq.protocol.identity import digest
-from fedq.protocol.masks import Frame, Mask, MaskedUpload, public_key
+from fedq.protocol.masks import Frame, Mask
 from fedq.protocol.messages import (
     Answer,
     Asked,
     Parcel,
+    ReadTicket,
     Signed,
     SumOffer,
     Ticket,
@@ -28,7 +29,7 @@ from fedq.protocol.node import Array
 from fedq.protocol.transfer import Source
 from fedq_sites.core.download import Download
 from fedq_sites.core.seat import Seat
-from fedq_sites.core.tickets import check_sum_ticket, masks_for
+from fedq_sites.core.tickets import check_sum_ticket, provide_upload, sign_offer
 
 
 class Attempt(msgspec.Struct):
@@ -163,27 +164,23 @@ class Reply:
     def _offer(self, asked: Asked, record: ReplyRecord) -> None:
         """The one write that makes the new offer also destroys the last attempt's self-mask."""
         seat, secret = self._seat, self._host.entropy(32)
-        offer = SumOffer(
-            job=seat.id,
-            site=seat.setup.name,
-            rosters=seat.rosters,
-            key=public_key(secret),
-            subject=record.subject,
-            attempt=asked.attempt,
-            words=record.content.size // 8,
+        words = record.content.size // 8
+        offer = sign_offer(
+            seat, SumOffer, secret, record.subject, attempt=asked.attempt, words=words
         )
-        signed = offer.signed_by(seat.setup.identity)
-        record.attempt = Attempt(asked.attempt, signed, secret, self._host.entropy(32))
+        record.attempt = Attempt(asked.attempt, offer, secret, self._host.entropy(32))
         seat.link.forget(self._stream)
         self._save()
 
-    def _accept(self, asked: Asked, record: ReplyRecord, attempt: Attempt, ticket: Signed) -> None:
-        members = check_sum_ticket(self._seat, ticket, attempt.offer)
+    def _accept(self, asked: Asked, record: ReplyRecord, attempt: Attempt, signed: Signed) -> None:
+        ticket = ReadTicket.of(signed, SumOffer)
+        check_sum_ticket(self._seat, ticket, attempt.offer)
+        members = sorted(ticket.members)
         if record.required_members not in (None, members):
             raise Rejected("other_members")
         self._check_never_released_elsewhere(record, members)
         self._serve_upload(attempt, ticket)
-        attempt.ticket, attempt.members = ticket, members
+        attempt.ticket, attempt.members = signed, members
         self._save()
         self._seat.audit("masked values", f"question {asked.name}", members=members)
 
@@ -201,15 +198,22 @@ class Reply:
             self._host.flush()
         if record.exact:
             self._host.put(self._released_key(record), attempt.members)
+            self._seat.ledger.count_release(self._seat.id.hex())
+            if self._seat.grant.release_again:
+                self._seat.ledger.write_off_forgotten_releases()
         attempt.released = True
         self._save()
         self._seat.audit("self-mask", f"question {asked.name} has every upload")
 
     def _check_never_released_elsewhere(self, record: ReplyRecord, members: list[str]) -> None:
         # Sums of the same values over two sets of sites subtract.
-        earlier = self._host.get(self._released_key(record), list[str])
-        if earlier not in (None, members) and not self._seat.grant.release_again:
+        seat, earlier = self._seat, self._host.get(self._released_key(record), list[str])
+        if seat.grant.release_again:
+            return
+        if earlier not in (None, members):
             raise Rejected("already_released_to_other_sites")
+        if record.exact and seat.ledger.has_forgotten_releases(apart_from=seat.id.hex()):
+            raise Rejected("restored_backup_may_have_released_to_other_sites")
 
     def _serve(self) -> None:
         record = self._record
@@ -217,19 +221,16 @@ class Reply:
             self._stream = stream_name("statement", self._question)
             self._seat.link.provide(self._stream, Source.of(self._content))
         elif record and record.attempt and record.attempt.ticket:
-            self._serve_upload(record.attempt, record.attempt.ticket)
+            self._serve_upload(record.attempt, ReadTicket.of(record.attempt.ticket, SumOffer))
 
-    def _serve_upload(self, attempt: Attempt, ticket: Signed) -> None:
+    def _serve_upload(self, attempt: Attempt, ticket: ReadTicket[SumOffer]) -> None:
         values = np.asarray(self._content)
 
         def fill(index: int, words: Array) -> None:
             words[:] = values[index : index + words.size]
 
-        offers = [offer.read(SumOffer) for offer in ticket.read(Ticket).offers]
-        masks = [Mask(attempt.self_mask), *masks_for(self._seat, attempt.secret, offers, ticket)]
-        upload = MaskedUpload(Frame((64, values.size)), [fill], masks)
-        self._stream = stream_name("upload", ticket.id)
-        self._seat.link.provide(self._stream, Source(upload.size, upload.read))
+        frame, self_mask = Frame((64, values.size)), Mask(attempt.self_mask)
+        self._stream = provide_upload(self._seat, ticket, attempt.secret, frame, [fill], self_mask)
 
     def _released_key(self, record: ReplyRecord) -> str:
         return f"{self._data}released/{record.content.hash.hex()}"

@@ -11,7 +11,7 @@ from fedq.job import Job
 from fedq.protocol.link import Link
 from fedq.protocol.messages import MAX_CONSENTED_ROSTERS
 from fedq.protocol.node import Host
-from fedq_sites.core.budget import Budget
+from fedq_sites.core.ledger import PrivacyLedger
 from fedq_sites.core.setup import Grant, JoinError, SiteSetup
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ class Seat:
     host: Host
     setup: SiteSetup
     link: Link
-    budget: Budget
+    ledger: PrivacyLedger
     job: Job
     id: bytes
     participant: Participant | None = None
@@ -51,11 +51,11 @@ class Seat:
         """Under differential privacy nothing leaves that is not paid for."""
         if charge is None or self.participant is None:
             return not self.job.private
-        return self.budget.covers(self.id.hex(), self.participant.plan, charge)
+        return self.ledger.covers(self.id.hex(), self.participant.plan, charge)
 
     def pay(self, charge: Charge | None) -> None:
         if charge:
-            self.budget.charge(self.id.hex(), charge)
+            self.ledger.charge(self.id.hex(), charge)
 
     def audit(self, left: str, why: str, **details: Any) -> None:
         """Record what leaves the site, before it does."""

@@ -11,7 +11,7 @@ from fedq.protocol import topics
 from fedq.protocol.link import Link
 from fedq.protocol.messages import Brief, Signed, Status, Terms, decode
 from fedq.protocol.node import Ending, Host, Node
-from fedq_sites.core.budget import Budget
+from fedq_sites.core.ledger import PrivacyLedger
 from fedq_sites.core.membership import Membership
 from fedq_sites.core.seat import Seat, job_prefix
 from fedq_sites.core.setup import SiteSetup
@@ -28,7 +28,7 @@ class Site(Node):
         self.setup = setup
         self.subscription = topics.downlink(roster.federation, setup.name)
         self.link = Link(host, setup.identity, roster.aggregator, chunk_bytes, calls=True)
-        self.budget = Budget(host, setup)
+        self.ledger = PrivacyLedger(host, setup)
         self.membership: Membership | None = None
         self._topic = topics.uplink(roster.federation, setup.name)
         self._aggregator_session = b""
@@ -74,10 +74,10 @@ class Site(Node):
         membership.on_brief(brief)
 
     def _catch_up(self, spending: Signed | None) -> bool:
-        if spending is None or spending == self.budget.signed:
+        if spending is None or spending == self.ledger.signed:
             return False
         try:
-            caught_up = self.budget.catch_up(spending)
+            caught_up = self.ledger.catch_up(spending)
         except Rejected as rejection:
             self.host.drop(rejection.reason)
             return False
@@ -104,7 +104,7 @@ class Site(Node):
         self.link.silence_s = max(job.timing.silence_s, _LEAST_SILENCE_S)
         self.link.restate()
         self.membership = Membership(
-            Seat(self.host, self.setup, self.link, self.budget, job, job_id)
+            Seat(self.host, self.setup, self.link, self.ledger, job, job_id)
         )
         return self.membership
 
@@ -125,7 +125,7 @@ class Site(Node):
             "sent_bytes": self.link.sent_bytes,
             "received_bytes": self.link.received_bytes,
             "dropped": dict(self.host.dropped),
-            "charges": self.budget.spent_apart_from(""),
+            "charges": self.ledger.spent_apart_from(""),
             "job": None,
         }
         if membership := self.membership:
@@ -140,6 +140,6 @@ class Site(Node):
                 "offered": updates.progress.sequence if updates else 0,
                 "landed": updates.progress.landed if updates else 0,
                 "open_groups": len(updates.spent) if updates else 0,
-                "charges": self.budget.spent_on(seat.id.hex()),
+                "charges": self.ledger.spent_on(seat.id.hex()),
             }
         return view

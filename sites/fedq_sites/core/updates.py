@@ -15,24 +15,22 @@ from fedq.errors import Rejected
 from fedq.protocol import rule
 from fedq.protocol.encoding import Encoder, Grid, Values
 from fedq.protocol.layout import Layout
-from fedq.protocol.masks import MaskedUpload, public_key
 from fedq.protocol.messages import (
     Brief,
     Head,
     Order,
+    ReadTicket,
     Signed,
-    Ticket,
     UpdateOffer,
     Verdict,
     model_stream,
     stream_name,
 )
 from fedq.protocol.node import Array
-from fedq.protocol.transfer import Source
 from fedq_sites.core.download import Download
 from fedq_sites.core.memory import Memory
 from fedq_sites.core.seat import Seat
-from fedq_sites.core.tickets import check_update_ticket, masks_for
+from fedq_sites.core.tickets import check_update_ticket, provide_upload, sign_offer
 from fedq_sites.core.training import train
 
 
@@ -98,7 +96,7 @@ class Updates:
             self._host.log("warning", "withdrew an update whose stored copy is damaged")
             self._host.delete_under(key)
         elif record.ticket:
-            self._serve(Update(key, record, values), record.ticket)
+            self._serve(Update(key, record, values), ReadTicket.of(record.ticket, UpdateOffer))
         elif record.offer.read(UpdateOffer).rosters == self._seat.rosters:
             self.offered = Update(key, record, values)
         else:
@@ -153,12 +151,11 @@ class Updates:
         progress.sequence += 1
         progress.samples = progress.samples or seat.participant.profile.samples
         secret = self._host.entropy(32)
-        offer = UpdateOffer(
-            job=seat.id,
-            site=seat.setup.name,
-            rosters=seat.rosters,
-            key=public_key(secret),
-            subject=self._subject,
+        offer = sign_offer(
+            seat,
+            UpdateOffer,
+            secret,
+            self._subject,
             sequence=progress.sequence,
             samples=progress.samples,
             base_version=base.version,
@@ -166,12 +163,7 @@ class Updates:
             base_hash=base.model.hash,
             memory=memory_hash,
         )
-        record = UpdateRecord(
-            offer.signed_by(seat.setup.identity),
-            secret,
-            list(values.peaks),
-            list(values.unchanged),
-        )
+        record = UpdateRecord(offer, secret, list(values.peaks), list(values.unchanged))
         self.offered = Update(f"{seat.prefix}update/{progress.sequence:012}", record, values.flat)
         self._host.put(self.offered.key, record)
         self._host.put(self.offered.key + "/values", values.flat)
@@ -179,54 +171,47 @@ class Updates:
         seat.audit(
             "offer",
             "an update is ready",
-            update=offer.sequence,
+            update=progress.sequence,
             base_version=base.version,
             charge=learner.charge,
         )
 
     # Tickets and verdicts
 
-    def _accept(self, ticket: Signed) -> None:
+    def _accept(self, signed: Signed) -> None:
         update = self.offered
+        if update is None or update.record.offer.body not in signed.body:
+            return self._host.drop("no_unspent_offer")
         try:
-            if update is None or update.record.offer not in ticket.read(Ticket).offers:
-                raise Rejected("no_unspent_offer")
-        except Rejected as refusal:
-            return self._host.drop(refusal.reason)
-        try:
+            ticket = ReadTicket.of(signed, UpdateOffer)
             check_update_ticket(self._seat, ticket, update.record.offer, len(self._layout.tensors))
-            members = self._serve(update, ticket)
+            self._serve(update, ticket)
         except Rejected as refusal:
             # Withdrawing tells an honest aggregator that the group cannot land.
             self._host.drop(refusal.reason)
             return self._drop(update)
-        update.record.ticket, self.offered = ticket, None
+        update.record.ticket, self.offered = signed, None
         self._host.put(update.key, update.record)
         self._seat.link.restate()
         return self._seat.audit(
             "masked update",
             "a valid ticket",
             update=self.progress.sequence,
-            ticket=ticket.id[:8].hex(),
-            members=members,
+            ticket=signed.id[:8].hex(),
+            members=ticket.members,
         )
 
-    def _serve(self, update: Update, signed: Signed) -> list[str]:
-        """Returns the group's members."""
-        ticket, record = signed.read(Ticket), update.record
-        if ticket.head is None:
+    def _serve(self, update: Update, ticket: ReadTicket[UpdateOffer]) -> None:
+        head, offers, record = ticket.body.head, ticket.offers, update.record
+        if head is None:
             raise Rejected("bad_head")
-        offers = [offer.read(UpdateOffer) for offer in ticket.offers]
-        me = ticket.offers.index(record.offer)
-        grid = Grid(self._layout, self._seat.job.groups.bits, ticket.head.ranges, len(offers))
-        weight = rule.staleness_weight(ticket.head.clock - offers[me].base_clock)
+        me = ticket.body.offers.index(record.offer)
+        grid = Grid(self._layout, self._seat.job.groups.bits, head.ranges, len(offers))
+        weight = rule.staleness_weight(head.clock - offers[me].base_clock)
         values = Values(update.values, record.peaks, record.unchanged)
         update.encoder = Encoder(grid, values, rule.shares(offers)[me], weight, record.secret)
-        masks = masks_for(self._seat, record.secret, offers, signed)
-        upload = MaskedUpload(grid.frame, update.encoder.fills, masks)
-        self._seat.link.provide(stream_name("upload", signed.id), Source(upload.size, upload.read))
-        self.spent[signed.id] = update
-        return [offer.site for offer in offers]
+        provide_upload(self._seat, ticket, record.secret, grid.frame, update.encoder.fills)
+        self.spent[ticket.signed.id] = update
 
     def _on_verdict(self, update: Update, verdict: Verdict) -> None:
         if verdict.landing:
