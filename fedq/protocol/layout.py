@@ -18,6 +18,7 @@ MAX_MAGNITUDE = 1e30
 # Below this a model is downloaded exactly, whatever `groups.bits` says.
 _SMALL_MODEL = 1024
 _SCALE_BLOCK = 64
+_PIECE = 1 << 16
 _DtypeName = Annotated[str, msgspec.Meta(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))\Z")]
 
 
@@ -101,22 +102,40 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
         """The bytes that a site downloads. Narrow parameters have a scale for each small block."""
         if bits == 32 or self.parameters < _SMALL_MODEL:
             return flat.view(np.uint8)
-        blocks = np.zeros((-(-self.parameters // _SCALE_BLOCK), _SCALE_BLOCK), np.float32)
-        blocks.reshape(-1)[: self.parameters] = flat[: self.parameters]
-        units = (np.abs(blocks).max(axis=1) / (2 ** (bits - 1) - 1)).clip(1e-30).astype("<f4")
-        words = np.rint(blocks / units[:, None]).astype(f"<i{bits // 8}").reshape(-1)
-        parts = flat[self.parameters :], units, words
-        return np.concatenate([part.view(np.uint8) for part in parts])
+        packed = np.empty(self._narrow_stops(bits)[-1], np.uint8)
+        statistics, units, words = self._narrow_parts(packed, bits)
+        statistics[:] = flat[self.parameters :]
+        for rows in pieces(slice(0, len(units)), _PIECE // _SCALE_BLOCK):
+            blocks = np.zeros(words[rows].shape, np.float32)
+            values = flat[: self.parameters][rows.start * _SCALE_BLOCK :][: blocks.size]
+            blocks.reshape(-1)[: values.size] = values
+            # Magnitudes sort as their bits do, and NumPy is far quicker over short rows of those.
+            peaks = np.abs(blocks).view(np.int32).max(axis=1).view(np.float32)
+            units[rows] = (peaks / (2 ** (bits - 1) - 1)).clip(1e-30)
+            blocks /= units[rows, None]
+            words[rows] = np.rint(blocks, out=blocks)
+        return packed
 
     def unpack(self, packed: Array, bits: int) -> Array:
         if bits == 32 or self.parameters < _SMALL_MODEL:
             return packed.view(self.dtype).reshape(self.size)
-        units_start = (self.size - self.parameters) * self.dtype.itemsize
-        words_start = units_start + 4 * -(-self.parameters // _SCALE_BLOCK)
-        units = packed[units_start:words_start].view("<f4")
-        blocks = packed[words_start:].view(f"<i{bits // 8}").reshape(len(units), _SCALE_BLOCK)
-        parameters = (blocks * units[:, None]).reshape(-1)[: self.parameters]
-        return np.concatenate([parameters, packed[:units_start].view(self.dtype)], dtype=self.dtype)
+        statistics, units, words = self._narrow_parts(packed, bits)
+        flat = np.empty(words.size + statistics.size, self.dtype)
+        np.multiply(words, units[:, None], out=flat[: words.size].reshape(words.shape))
+        flat[self.parameters : self.size] = statistics
+        return flat[: self.size]
+
+    def _narrow_stops(self, bits: int) -> list[int]:
+        blocks = -(-self.parameters // _SCALE_BLOCK)
+        statistics_bytes = (self.size - self.parameters) * self.dtype.itemsize
+        return list(accumulate([statistics_bytes, 4 * blocks, blocks * _SCALE_BLOCK * bits // 8]))
+
+    def _narrow_parts(self, packed: Array, bits: int) -> tuple[Array, Array, Array]:
+        """The statistics, each block's scale, and the blocks."""
+        statistics, units, words = np.split(packed, self._narrow_stops(bits)[:-1])
+        scales = units.view("<f4")
+        blocks = words.view(f"<i{bits // 8}").reshape(len(scales), _SCALE_BLOCK)
+        return statistics.view(self.dtype), scales, blocks
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -130,6 +149,6 @@ def peak(values: Array) -> float:
     return max(float(values.max()), -float(values.min())) if values.size else 0.0
 
 
-def pieces(span: slice, length: int = 1 << 16) -> Iterator[slice]:
+def pieces(span: slice, length: int = _PIECE) -> Iterator[slice]:
     """Cut a span so that a chain of operations on one piece stays in cache."""
     return (slice(at, min(at + length, span.stop)) for at in range(span.start, span.stop, length))

@@ -86,7 +86,9 @@ class GlobalModel:
         """Apply a group's sums: of parameters, of statistics, and of flags."""
         record, layout, passes = self.record, self.layout, self.passes
         mass = samples / self._federation.samples
-        values = np.empty_like(self.values)
+        # The sum is done with once it is applied, so where it fits, the model is built in it.
+        fits = sums[0].nbytes == self.values.nbytes
+        values = sums[0].view(layout.dtype) if fits else np.empty_like(self.values)
         for tensor, span in enumerate(layout.spans):
             if layout.tensors[tensor].statistic and sums[2][tensor] == UNCHANGED * grid.members:
                 values[span] = self.values[span]
