@@ -121,7 +121,9 @@ class Layout(msgspec.Struct, frozen=True, dict=True):
             return packed.view(self.dtype).reshape(self.size)
         statistics, units, words = self._narrow_parts(packed, bits)
         flat = np.empty(words.size + statistics.size, self.dtype)
-        np.multiply(words, units[:, None], out=flat[: words.size].reshape(words.shape))
+        blocks = flat[: words.size].reshape(words.shape)
+        for rows in pieces(slice(0, len(units)), _PIECE // _SCALE_BLOCK):
+            np.multiply(words[rows].astype(np.float32), units[rows, None], out=blocks[rows])
         flat[self.parameters : self.size] = statistics
         return flat[: self.size]
 
