@@ -9,6 +9,7 @@ from fedq.job import Job
 from fedq.provisioning.federation import Federation
 from fedq.provisioning.files import exclusively
 from fedq.provisioning.supervise import supervise
+from fedq.runtime.shell import MakeShell, Shell
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.service import serve_aggregator
 
@@ -39,6 +40,7 @@ def aggregator_service(
     url: str | None = None,
     wait_for_all: bool = False,
     journal: bool = False,
+    make_shell: MakeShell = Shell,
 ) -> Coroutine[Any, Any, dict[str, Any]]:
     """Reads the folder now, so a mistake in it is raised before anything connects."""
     rosters, endpoint = federation.membership().rosters, federation.endpoint(url)
@@ -53,4 +55,6 @@ def aggregator_service(
         wait_for_all=wait_for_all,
     )
     spending = federation.folder / "spending.json"
-    return serve_aggregator(setup, endpoint, out, spending_file=spending, journal=journal)
+    return serve_aggregator(
+        setup, endpoint, out, spending_file=spending, journal=journal, make_shell=make_shell
+    )

@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fedq.protocol.node import Host
 from fedq.provisioning.documents import Document
 from fedq.provisioning.files import read_document, write_document
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.shell import Outputs, Shell, now_s
+from fedq.runtime.shell import MakeShell, Outputs, Shell, now_s
 from fedq.runtime.store import Store
 from fedq_aggregator.core.aggregator import Aggregator
 from fedq_aggregator.core.setup import AggregatorSetup
@@ -24,8 +23,6 @@ from fedq_aggregator.results import LOGS, Results
 _EXPORT_EVERY_S = 2.0
 # Writing the newest model may take about this share of the time.
 _EXPORT_SHARE = 0.02
-# What drives the node. A live scenario sets one that is slowed down and crashed to order.
-SHELL: ContextVar[Callable[..., Shell]] = ContextVar("shell", default=Shell)
 
 
 class _SpendingFile(Document, frozen=True):
@@ -39,6 +36,7 @@ async def serve_aggregator(
     *,
     spending_file: Path | None = None,
     journal: bool = False,
+    make_shell: MakeShell = Shell,
 ) -> dict[str, Any]:
     """Run or resume the job in `out`, and return its summary. Cancelling stops it safely.
 
@@ -53,7 +51,7 @@ async def serve_aggregator(
         kind = Journal if journal else Aggregator
         node = kind(setup, Host(store, os.urandom, now_s()), endpoint.chunk_bytes)
         outputs, federation = Outputs(out, LOGS), setup.roster.federation
-        shell = SHELL.get()(node, store, outputs, endpoint, federation, "aggregator")
+        shell = make_shell(node, store, outputs, endpoint, federation, "aggregator")
         exporter = _Exporter(node, shell, out, spending_file)
         try:
             async with exporter.keeping_fresh():

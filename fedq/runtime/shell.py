@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -193,3 +193,7 @@ class Shell:
             overflowed=self._inbox.overflowed,
         )
         self._next_news_s = began_s + (now_s() - began_s) / _NEWS_SHARE
+
+
+# A live scenario gives the services one that is slowed down and crashed to order.
+MakeShell = Callable[[Node, Store, Outputs, Endpoint, str, str], Shell]

@@ -3,6 +3,7 @@
 from collections.abc import Coroutine
 from typing import Any
 
+from fedq.runtime.shell import MakeShell, Shell
 from fedq_sites.approval import Gate
 from fedq_sites.core.setup import SiteSetup
 from fedq_sites.folder import Site, check_data
@@ -10,7 +11,12 @@ from fedq_sites.service import serve_site
 
 
 def site_service(
-    site: Site, *, url: str | None = None, one_job: bool = False, leaving: bool = False
+    site: Site,
+    *,
+    url: str | None = None,
+    one_job: bool = False,
+    leaving: bool = False,
+    make_shell: MakeShell = Shell,
 ) -> Coroutine[Any, Any, None]:
     """Reads the folder now, so a mistake in it is raised before anything connects."""
     settings, member, endpoint = site.settings(), site.membership(), site.endpoint(url)
@@ -33,4 +39,4 @@ def site_service(
         one_job=one_job,
         leaving=leaving,
     )
-    return serve_site(setup, endpoint, site.folder)
+    return serve_site(setup, endpoint, site.folder, make_shell)

@@ -1,22 +1,19 @@
 """A live site."""
 
 import os
-from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
 
 from fedq.protocol.node import Host
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.shell import Outputs, Shell, now_s
+from fedq.runtime.shell import MakeShell, Outputs, Shell, now_s
 from fedq.runtime.store import Store
 from fedq_sites.core.setup import SiteSetup
 from fedq_sites.core.site import Site
 
-# What drives the node. A live scenario sets one that is slowed down and crashed to order.
-SHELL: ContextVar[Callable[..., Shell]] = ContextVar("shell", default=Shell)
 
-
-async def serve_site(setup: SiteSetup, endpoint: Endpoint, folder: Path) -> None:
+async def serve_site(
+    setup: SiteSetup, endpoint: Endpoint, folder: Path, make_shell: MakeShell = Shell
+) -> None:
     """Take part in jobs until cancelled, or until `setup.one_job` is over.
 
     `folder` gets state/, audit.jsonl and status.json. If that one job fails here, the cause is
@@ -25,6 +22,6 @@ async def serve_site(setup: SiteSetup, endpoint: Endpoint, folder: Path) -> None
     with Store(folder / "state") as store:
         site = Site(setup, Host(store, os.urandom, now_s()), endpoint.chunk_bytes)
         outputs, federation = Outputs(folder, ("audit",)), setup.roster.federation
-        await SHELL.get()(site, store, outputs, endpoint, federation, setup.name).run()
+        await make_shell(site, store, outputs, endpoint, federation, setup.name).run()
     if site.ending and site.ending.error:
         raise site.ending.error

@@ -12,12 +12,10 @@ from typing import Any
 from fedq.protocol.node import Commit, Work
 from fedq.runtime.connection import FIRST_RETRY_S, LONGEST_RETRY_S
 from fedq.runtime.shell import Shell
-from fedq_aggregator import service as aggregator_service
 from fedq_scenarios.live.pace import crashing_path, read_pace
 from fedq_scenarios.local import child
 from fedq_scenarios.local.orders import read_order
 from fedq_scenarios.simulator.process import training_time_s
-from fedq_sites import service as site_service
 
 LOG_NAME = "log.txt"
 _LEAST_KEEPALIVE_S = 2
@@ -57,6 +55,4 @@ def main(encoded: str) -> None:
     workspace = folder.parent.parent
     with (folder / LOG_NAME).open("ab") as log:
         os.dup2(log.fileno(), 2)
-    for shell in site_service.SHELL, aggregator_service.SHELL:
-        shell.set(partial(PacedShell, workspace))
-    child.main(encoded)
+    child.main(encoded, partial(PacedShell, workspace))

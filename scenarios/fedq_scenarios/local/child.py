@@ -16,6 +16,7 @@ from fedq.errors import FedqError
 from fedq.kinds import MODULES
 from fedq.logs import configure_logs
 from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.runtime.shell import MakeShell, Shell
 from fedq_aggregator.launch import aggregator_service
 from fedq_scenarios.local.failures import Failure, leave_failure
 from fedq_scenarios.local.orders import AggregatorOrder, Order, SiteOrder, read_order
@@ -24,18 +25,24 @@ from fedq_sites.folder import Site
 from fedq_sites.launch import site_service
 
 
-def main(encoded: str) -> None:
+def main(encoded: str, make_shell: MakeShell = Shell) -> None:
     order = read_order(encoded)
     _become(order.name)
     _import_task(order)
     folder, started = Path(order.folder), False
     try:
         if isinstance(order, SiteOrder):
-            service = site_service(Site(folder), url=order.url, one_job=True, leaving=order.leaving)
+            service = site_service(
+                Site(folder),
+                url=order.url,
+                one_job=True,
+                leaving=order.leaving,
+                make_shell=make_shell,
+            )
             started = True
             asyncio.run(service)
         else:
-            asyncio.run(_aggregate(order))
+            asyncio.run(_aggregate(order, make_shell))
     except FedqError as error:
         in_training = started and not isinstance(error, JoinError)
         leave_failure(folder, Failure(error.cause, error.remedy, in_training))
@@ -43,7 +50,7 @@ def main(encoded: str) -> None:
         leave_failure(folder, Failure(f"{error.filename or 'A file'}: {error.strerror or error}."))
 
 
-async def _aggregate(order: AggregatorOrder) -> None:
+async def _aggregate(order: AggregatorOrder, make_shell: MakeShell) -> None:
     await aggregator_service(
         Federation(Path(order.folder)),
         order.job,
@@ -52,6 +59,7 @@ async def _aggregate(order: AggregatorOrder) -> None:
         url=order.url,
         wait_for_all=order.wait_for_all,
         journal=order.journal,
+        make_shell=make_shell,
     )
 
 
