@@ -31,12 +31,12 @@ def run(
     """
     from fedq.job import read_job
     from fedq.logs import configure_logs
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
     from fedq_aggregator.launch import run_job
     from fedq_aggregator.outcome import describe_outcome
 
     configure_logs(json=json_logs)
-    if summary := run_job(Federation(folder), read_job(job), out, earlier_model):
+    if summary := run_job(FederationFolder(folder), read_job(job), out, earlier_model):
         print(describe_outcome(summary, out))
     else:
         print("Stopped. The same command resumes the job.", file=sys.stderr)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedq.errors import FedqError
 from fedq.job import Job
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import FederationFolder
 from fedq.provisioning.files import exclusively
 from fedq.provisioning.supervise import supervise
 from fedq.runtime.shell import MakeShell, Shell
@@ -15,7 +15,7 @@ from fedq_aggregator.service import serve_aggregator
 
 
 def run_job(
-    federation: Federation, job: Job, out: Path, earlier_model: Path | None = None
+    federation: FederationFolder, job: Job, out: Path, earlier_model: Path | None = None
 ) -> dict[str, Any] | None:
     """Blocks, following changes to the roster. Returns the summary, or None if it was stopped."""
     federation.require()
@@ -32,7 +32,7 @@ def run_job(
 
 
 def aggregator_service(
-    federation: Federation,
+    federation: FederationFolder,
     job: Job,
     out: Path,
     *,

@@ -62,23 +62,23 @@ class Results:
     @classmethod
     def of(cls, aggregator: Aggregator) -> "Results":
         federation, course = aggregator.federation, aggregator.course
-        members, training = federation.members, course.training
+        sites, training = federation.sites, course.training
         summary = {
             "format": RESULTS_VERSION,
             "state": ("failed" if course.end.failed else "done") if course.end else "unfinished",
             "cause": course.failure,
             "version": training.model.record.version if training else 0,
             "model_sha256": None,
-            "updates": {name: member.record.landed for name, member in members.items()},
+            "updates": {name: site.record.landed for name, site in sites.items()},
             "epsilon": None,
-            "samples": {name: m.profile.samples for name, m in members.items() if m.profile},
-            "left": {name: m.record.state for name, m in members.items() if m.gone},
+            "samples": {name: site.profile.samples for name, site in sites.items() if site.profile},
+            "left": {name: site.record.state for name, site in sites.items() if site.gone},
             "time_s": federation.elapsed_s,
             "metrics": next(reversed(training.evaluation.record.history), None)
             if training
             else None,
-            "received_bytes": {name: m.link.received_bytes for name, m in members.items()},
-            "sent_bytes": {name: m.link.sent_bytes for name, m in members.items()},
+            "received_bytes": {name: site.link.received_bytes for name, site in sites.items()},
+            "sent_bytes": {name: site.link.sent_bytes for name, site in sites.items()},
             "dropped": dict(aggregator.host.dropped),
             "job": federation.job.to_table(),
         }
@@ -87,7 +87,7 @@ class Results:
             model = SavedModel(
                 training.model.layout, training.model.values, training.record.metadata
             )
-        charges = {name: member.spent_on(federation.job_id) for name, member in members.items()}
+        charges = {name: site.spent_on(federation.job_id) for name, site in sites.items()}
         return cls(federation.job, summary, charges, model, course.findings)
 
     def write(self, folder: Path) -> dict[str, Any]:

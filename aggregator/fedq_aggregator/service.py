@@ -102,7 +102,7 @@ class _Exporter:
 
     def _write_spending(self) -> None:
         if self._spending_file:
-            members = self._node.federation.members.items()
-            sites = {name: m.record.spending for name, m in members if m.record.spending}
+            known = self._node.federation.sites.items()
+            sites = {name: site.record.spending for name, site in known if site.record.spending}
             earlier = self._node.federation.setup.spending
             write_document(self._spending_file, _SpendingFile({**earlier, **sites}))

@@ -6,7 +6,7 @@ import msgspec
 
 from fedq.contract import Charge
 from fedq.provisioning.check import expiry_warning
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import FederationFolder
 from fedq.provisioning.status_file import (
     Status,
     dropped_line,
@@ -18,7 +18,7 @@ from fedq.provisioning.status_file import (
 from fedq_aggregator.report.plot import spoken
 from fedq_aggregator.results import reported_epsilon
 
-party = Federation
+party = FederationFolder
 # Training that has landed a group this recently needs no explaining.
 _QUIET_S = 5.0
 _MOST_NAMES = 8
@@ -32,7 +32,7 @@ _OUT_OF_THE_JOB = {
 
 
 def status_of(folder: Path) -> Status:
-    federation = Federation(folder)
+    federation = FederationFolder(folder)
     if not federation.exists:
         return _job_status(folder)
     found = _job_status(federation.newest_job())

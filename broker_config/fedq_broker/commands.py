@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 if TYPE_CHECKING:
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
 
 app = typer.Typer()
 Folder = Annotated[Path, typer.Argument(metavar="FED", help="The coordinator's folder.")]
@@ -38,11 +38,11 @@ def init(
 
     Example: fedq init fed --broker mqtts://broker.example.org:8883
     """
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
     from fedq.provisioning.systemd import write_aggregator_unit
     from fedq_broker import mosquitto
 
-    federation = Federation(folder)
+    federation = FederationFolder(folder)
     federation.create(
         broker, login=login, ca=broker_ca, chunk_bytes=chunk_kib << 10, pod_size=pod_size, days=days
     )
@@ -69,9 +69,9 @@ def enroll(
     Example: fedq enroll fed north-card.json south-card.json east-card.json
     """
     from fedq.provisioning.documents import read_card
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
 
-    federation, read = Federation(folder), [read_card(path) for path in cards]
+    federation, read = FederationFolder(folder), [read_card(path) for path in cards]
     pods = tuple(tuple(name.strip() for name in each.split(",")) for each in pod or ())
     federation.enroll(read, pods)
     for card in read:
@@ -88,9 +88,9 @@ def remove(
 
     Example: fedq remove fed south
     """
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
 
-    federation = Federation(folder)
+    federation = FederationFolder(folder)
     federation.remove(names)
     print(f"Removed {', '.join(names)}.")
     _announce(federation)
@@ -106,17 +106,17 @@ def renew(
 
     Example: fedq renew fed
     """
-    from fedq.provisioning.federation import Federation
+    from fedq.provisioning.federation import FederationFolder
     from fedq_broker import mosquitto
 
-    federation = Federation(folder)
+    federation = FederationFolder(folder)
     federation.renew(days, broker)
     if mosquitto.write_config(federation) and broker:
         print("Restart the broker, so that it listens at its new address.")
     _announce(federation)
 
 
-def _announce(federation: "Federation") -> None:
+def _announce(federation: "FederationFolder") -> None:
     from fedq.provisioning.documents import fingerprint
     from fedq_broker import mosquitto
 

@@ -10,7 +10,7 @@ import psutil
 from fedq.protocol import topics
 from fedq.protocol.identity import Roster
 from fedq.provisioning.certificates import own_key, public_point
-from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.provisioning.files import write_file
 from fedq.provisioning.systemd import owner_of, write_broker_unit
 from fedq.runtime.endpoint import PACKET_OVERHEAD_BYTES, Address, parse_address
@@ -19,7 +19,7 @@ from fedq_broker.local import find_mosquitto
 _TEMPLATES = Path(__file__).parent
 
 
-def config_path(federation: Federation) -> Path:
+def config_path(federation: FederationFolder) -> Path:
     return federation.folder / "broker" / "mosquitto.conf"
 
 
@@ -37,7 +37,7 @@ def access_list(roster: Roster) -> str:
     )
 
 
-def write_access(federation: Federation) -> None:
+def write_access(federation: FederationFolder) -> None:
     """The part that follows the roster. Another's broker gets the list of topics to copy."""
     register, folder = federation.register(), config_path(federation).parent
     # Mosquitto warns that it will come to refuse an access list that others can read.
@@ -47,7 +47,7 @@ def write_access(federation: Federation) -> None:
         write_file(folder / "revoked.pem", authority.revocation_list(register.revoked))
 
 
-def write_config(federation: Federation) -> bool:
+def write_config(federation: FederationFolder) -> bool:
     """Everything, with a new certificate for the broker. False if the broker is another's."""
     write_access(federation)
     register, config = federation.register(), config_path(federation)
@@ -81,7 +81,7 @@ def _listener(address: Address) -> str:
     return str(address.port)
 
 
-def reload(federation: Federation) -> bool:
+def reload(federation: FederationFolder) -> bool:
     """Have the Mosquitto that runs on this folder's file read it again; False if none does."""
     config = config_path(federation).resolve()
     for process in psutil.process_iter(["name"]):

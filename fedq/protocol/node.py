@@ -78,7 +78,7 @@ class Commit:
 
 
 @dataclass(frozen=True)
-class Note:
+class LogEntry:
     level: str
     event: str
     fields: dict[str, Any]
@@ -89,7 +89,7 @@ class Effects:
     commit: Commit | None = None
     packets: list[Packet] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    logged: list[LogEntry] = field(default_factory=list)
     wake_s: float = math.inf
 
     def digest(self) -> bytes:
@@ -182,7 +182,7 @@ class Host:
         self._waiting.pop(finished.work)(result)
 
     def log(self, level: str, event: str, **fields: Any) -> None:
-        self._effects.notes.append(Note(level, event, fields))
+        self._effects.logged.append(LogEntry(level, event, fields))
 
     def drop(self, reason: str, **fields: Any) -> None:
         self.dropped[reason] += 1

@@ -57,7 +57,7 @@ class _NewestJob(Document, frozen=True):
     out: str
 
 
-class Federation(Party[PartySettings]):
+class FederationFolder(Party[PartySettings]):
     SETTINGS_NAME = "federation.toml"
     MADE_BY = "fedq init"
     settings_type = PartySettings

@@ -120,8 +120,8 @@ class Shell:
             for event in events:
                 self._node.handle(now_s(), event)
             effects = self._node.poll(now_s())
-            for note in effects.notes:
-                getattr(log, note.level)(note.event, **note.fields)
+            for entry in effects.logged:
+                getattr(log, entry.level)(entry.event, **entry.fields)
             # The node waits for its commit either way, and a small one is quicker than a thread.
             if effects.commit and effects.commit.size >= _INLINE_COMMIT_BYTES:
                 self._free.clear()
@@ -156,7 +156,7 @@ class Shell:
     def _carry_out(self, effects: Effects) -> None:
         """All that had to wait for the commit."""
         news = self._node.connected != self._reported_connected
-        news |= any(note.level != "debug" for note in effects.notes)
+        news |= any(entry.level != "debug" for entry in effects.logged)
         if news and now_s() >= self._next_news_s:
             self._write_status(running=True)
         self._connection.publish(effects.packets)

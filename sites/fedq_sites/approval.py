@@ -12,7 +12,7 @@ from fedq.protocol.identity import digest
 from fedq.provisioning.documents import Document
 from fedq.provisioning.files import read_document, write_document
 from fedq_sites.core.setup import AwaitingApproval, Grant, JobRequest
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 from fedq_sites.policy import Concern, Concerns, Policy
 
 
@@ -42,29 +42,29 @@ def settings_hash(job: Job) -> str:
     return digest("job settings", msgspec.msgpack.encode(job, order="deterministic")).hex()
 
 
-def read_approvals(site: Site) -> tuple[Approval, ...]:
+def read_approvals(site: SiteFolder) -> tuple[Approval, ...]:
     path = site.approvals_path
     return read_document(path, Approvals, "a list of approvals").given if path.exists() else ()
 
 
-def _record(site: Site, job: str, concerns: tuple[Concern, ...], release_again: bool) -> None:
+def _record(site: SiteFolder, job: str, concerns: tuple[Concern, ...], release_again: bool) -> None:
     approval = Approval(job, concerns, release_again, round(time.time()))
     write_document(site.approvals_path, Approvals((*read_approvals(site), approval)))
 
 
-def approve(site: Site, review: Review, *, release_again: bool = False) -> None:
+def approve(site: SiteFolder, review: Review, *, release_again: bool = False) -> None:
     if latest_review(site) == review:  # A running site writes it again; a stopped one cannot.
         write_document(site.review_path, msgspec.structs.replace(review, unapproved={}))
     _record(site, review.id, tuple(review.unapproved), release_again)
 
 
-def approve_in_advance(site: Site, job: Job) -> None:
+def approve_in_advance(site: SiteFolder, job: Job) -> None:
     """For an operator who wrote the job, as in `fedq run`."""
     if (hashed := settings_hash(job)) not in {each.job for each in read_approvals(site)}:
         _record(site, hashed, get_args(Concern), release_again=False)
 
 
-def latest_review(site: Site) -> Review | None:
+def latest_review(site: SiteFolder) -> Review | None:
     path = site.review_path
     return read_document(path, Review, "a job's review") if path.exists() else None
 
@@ -72,7 +72,7 @@ def latest_review(site: Site) -> Review | None:
 class Gate:
     """The `Policy` that a site's logic asks."""
 
-    def __init__(self, site: Site, policy: Policy) -> None:
+    def __init__(self, site: SiteFolder, policy: Policy) -> None:
         self._site = site
         self._policy = policy
         self._approvals = read_approvals(site)
@@ -110,7 +110,7 @@ class Gate:
             )
 
 
-def refusal(site: Site, review: Review) -> FedqError:
+def refusal(site: SiteFolder, review: Review) -> FedqError:
     return FedqError(
         f"The job is outside this site's policy. {' '.join(review.refusals)}",
         f"Ask the coordinator for another job, or change [policy] in {site.settings_path}.",

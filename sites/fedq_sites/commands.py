@@ -33,9 +33,9 @@ def init(
     Example: fedq site init north --name north --data north.csv
     """
     from fedq.provisioning.systemd import write_site_unit
-    from fedq_sites.folder import Site
+    from fedq_sites.folder import SiteFolder
 
-    site = Site(folder)
+    site = SiteFolder(folder)
     card = site.create(name, data, trainer)
     write_site_unit(site.folder, name)
     print(f"Set up {name}. Its policy is in {folder / site.SETTINGS_NAME}.")
@@ -61,7 +61,7 @@ def join(
     """
     from fedq.errors import FedqError
     from fedq.provisioning.documents import fingerprint, read_invitation
-    from fedq_sites.folder import Site
+    from fedq_sites.folder import SiteFolder
 
     invited = read_invitation(invitation)
     found = fingerprint(invited.roster.hash)
@@ -76,7 +76,7 @@ def join(
         question = "Do the coordinator and the other sites, by phone, have this fingerprint?"
         return yes or expected is not None or _agrees(question)
 
-    Site(folder).join(invited, consents)
+    SiteFolder(folder).join(invited, consents)
     print(f"{invited.name} is on roster {invited.roster.revision}.")
 
 
@@ -91,11 +91,11 @@ def run(
     """
     from fedq.logs import configure_logs
     from fedq.provisioning.supervise import supervise
-    from fedq_sites.folder import Site
+    from fedq_sites.folder import SiteFolder
     from fedq_sites.launch import site_service
 
     configure_logs(json=json_logs)
-    site = Site(folder)
+    site = SiteFolder(folder)
     supervise(site, lambda: site_service(site), site.approvals_path)
 
 
@@ -120,10 +120,10 @@ def approve(
     """
     from fedq.errors import FedqError
     from fedq_sites import approval
-    from fedq_sites.folder import Site
+    from fedq_sites.folder import SiteFolder
     from fedq_sites.plain_words import describe_job
 
-    site = Site(folder)
+    site = SiteFolder(folder)
     settings, review = site.settings(), approval.latest_review(site)
     while wait and not (review and review.unapproved and not review.refusals):
         time.sleep(0.2)

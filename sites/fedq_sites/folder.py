@@ -24,7 +24,7 @@ class SiteSettings(PartySettings, frozen=True):
     policy: Policy = Policy()
 
 
-class Site(Party[SiteSettings]):
+class SiteFolder(Party[SiteSettings]):
     SETTINGS_NAME = "site.toml"
     MADE_BY = "fedq site init"
     settings_type = SiteSettings

@@ -6,12 +6,12 @@ from typing import Any
 from fedq.runtime.shell import MakeShell, Shell
 from fedq_sites.approval import Gate
 from fedq_sites.core.setup import SiteSetup
-from fedq_sites.folder import Site, check_data
+from fedq_sites.folder import SiteFolder, check_data
 from fedq_sites.service import serve_site
 
 
 def site_service(
-    site: Site,
+    site: SiteFolder,
     *,
     url: str | None = None,
     one_job: bool = False,

@@ -15,13 +15,13 @@ from fedq.provisioning.status_file import (
     roster_line,
     roster_status,
 )
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 
-party = Site
+party = SiteFolder
 
 
 def status_of(folder: Path) -> Status:
-    site = Site(folder)
+    site = SiteFolder(folder)
     policy, member, status = site.settings().policy, site.membership(), read_status(folder)
 
     def spent(charges: object) -> float:

@@ -9,10 +9,10 @@ import tomli_w
 from typer.testing import CliRunner
 
 from fedq.cli import build_app
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import FederationFolder
 from fedq_broker.local import free_port, launch
 from fedq_broker.tether import Tether
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 from support.command import FEDQ
 
 TRAINER = """
@@ -53,7 +53,7 @@ class Service:
 class Deployment:
     def __init__(self, folder, stack):
         self.folder, self._stack, self._services = folder, stack, 0
-        self.fed = Federation(folder / "fed")
+        self.fed = FederationFolder(folder / "fed")
         self.port = free_port()
         self.url = f"mqtts://127.0.0.1:{self.port}"
         (folder / "trainer.py").write_text(TRAINER)
@@ -82,7 +82,7 @@ class Deployment:
             self.fedq("site", "join", name, f"fed/invitations/{name}.json", "--yes")
 
     def site(self, name):
-        return Site(self.folder / name)
+        return SiteFolder(self.folder / name)
 
     def edit(self, path, old, new):
         text = (self.folder / path).read_text()

@@ -7,7 +7,7 @@ from fedq.errors import FedqError
 from fedq.job import parse_job
 from fedq_sites import approval
 from fedq_sites.core.setup import AwaitingApproval, JobRequest
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 from fedq_sites.policy import Policy
 
 TABLE = {"task": {"kind": "logistic", "target": "y"}}
@@ -20,7 +20,7 @@ CHEAP, DEAR = (Charge(1.0, 2.0),), (Charge(1.0, 0.52),)  # ε of 2.0 and 9.5.
 
 @pytest.fixture
 def site(tmp_path):
-    (made := Site(tmp_path / "a")).create("a", Path())
+    (made := SiteFolder(tmp_path / "a")).create("a", Path())
     return made
 
 

@@ -65,7 +65,7 @@ def assert_survives(alter, first, packets, **job):
         assert world.run_to_end(2000), "the job hangs"
         assert Results.of(world.aggregator).summary and world.aggregator.view()
         assert stored_bytes(world) < 200_000
-        assert all(world[name].membership.seat.error is None for name in "abc")
+        assert all(world[name].participation.seat.error is None for name in "abc")
         world.restart(AGGREGATOR)
 
 
@@ -100,7 +100,7 @@ def test_hostile_chunks(size, first, job):
 
 def test_an_upload_of_garbage_is_never_applied(tmp_path):
     def alter(node, header, chunk):
-        first_update = node.membership and node.view()["job"]["offered"] == 1
+        first_update = node.participation and node.view()["job"]["offered"] == 1
         return header, bytes(len(chunk)) if first_update else chunk
 
     world = beside(tmp_path, rogue(alter), min_size=4)
@@ -110,7 +110,7 @@ def test_an_upload_of_garbage_is_never_applied(tmp_path):
 
 
 def spoil_updates(node, header, chunk):
-    training = node.membership and node.view()["job"]["offered"]
+    training = node.participation and node.view()["job"]["offered"]
     return header, bytes(len(chunk)) if training else chunk
 
 

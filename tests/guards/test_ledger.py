@@ -155,5 +155,5 @@ def test_an_approval_does_not_pass_to_a_weaker_job(tmp_path):
 def test_a_job_that_the_aggregator_did_not_sign(tmp_path):
     liar = Liar(tmp_path, PRIVATE, "a", begin=False)
     liar.begin(PRIVATE, signer="b")
-    assert liar["a"].membership is None
+    assert liar["a"].participation is None
     assert "bad_signature" in liar.refusals("a")

@@ -14,7 +14,7 @@ from fedq.protocol.messages import Brief, Signed, Spending, Status, Terms, decod
 from fedq.protocol.node import Host, Node
 from fedq.protocol.transfer import MAX_WINDOW_BYTES
 from fedq_aggregator.core.course import Course
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.pods import check_pods
 from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.core.view import describe
@@ -42,39 +42,39 @@ class Aggregator(Node):
         self.course = Course(self.federation)
         self._ended_s = math.inf
         # Online, and yet to say that it has seen the job end.
-        self._staying = {name for name, m in self.federation.members.items() if m.online}
+        self._staying = {name for name, site in self.federation.sites.items() if site.online}
         window = max(_ALL_WINDOWS_BYTES // len(setup.roster.sites), _LEAST_WINDOW_BYTES)
-        for member in self.federation.members.values():
-            member.link.window_bytes = min(window, MAX_WINDOW_BYTES)
+        for site in self.federation.sites.values():
+            site.link.window_bytes = min(window, MAX_WINDOW_BYTES)
         self.federation.chronicle("started")
 
     def on_connect(self) -> None:
-        for member in self.federation.members.values():
-            member.link.on_connect()
-            self.federation.stirred[member.name] = member
+        for site in self.federation.sites.values():
+            site.link.on_connect()
+            self.federation.stirred[site.name] = site
 
     def on_packet(self, topic: str, payload: bytes) -> None:
-        member = self.federation.members.get(topics.party_of(topic))
-        if member is None:
+        site = self.federation.sites.get(topics.party_of(topic))
+        if site is None:
             raise Rejected("unknown_site")
-        self.federation.stirred[member.name] = member
+        self.federation.stirred[site.name] = site
         try:
-            member.link.receive(payload, partial(self._on_status, member))
+            site.link.receive(payload, partial(self._on_status, site))
         except SecondCopyError as error:
             # One site's word must not stop the job. Its link has already chosen the other copy.
-            self.host.drop("second_aggregator", site=member.name, cause=error.cause)
+            self.host.drop("second_aggregator", site=site.name, cause=error.cause)
 
     def advance(self) -> float:
         federation = self.federation
         federation.timers.fire(self.host.now)
-        for member in list(federation.stirred.values()):
-            self._watch(member)
+        for site in list(federation.stirred.values()):
+            self._watch(site)
         self.course.advance()
         federation.changed.clear()
         if self.connected:
             stirred, federation.stirred = federation.stirred, {}
-            for member in stirred.values():
-                self._send(member)
+            for site in stirred.values():
+                self._send(site)
         if self.course.end:
             self._see_sites_off()
         if any(inquiry.stale for inquiry in self.course.inquiries) and not self.course.end:
@@ -84,95 +84,93 @@ class Aggregator(Node):
     def view(self) -> dict[str, Any]:
         return describe(self.federation, self.course, connected=self.connected)
 
-    def _watch(self, member: Member) -> None:
+    def _watch(self, site: KnownSite) -> None:
         if self.connected:
-            member.link.check_silence()
-        if member.online != member.link.online:
-            member.online = member.link.online
-            self.federation.touch(member)
-            if not member.online:
-                member.session = b""
-                self.federation.announce(member, "offline", quietly=self.course.end is not None)
-        staying = (
-            member.online and not member.gone and not (member.status and member.status.finished)
-        )
-        (self._staying.add if staying else self._staying.discard)(member.name)
+            site.link.check_silence()
+        if site.online != site.link.online:
+            site.online = site.link.online
+            self.federation.touch(site)
+            if not site.online:
+                site.session = b""
+                self.federation.announce(site, "offline", quietly=self.course.end is not None)
+        staying = site.online and not site.gone and not (site.status and site.status.finished)
+        (self._staying.add if staying else self._staying.discard)(site.name)
 
-    def _send(self, member: Member) -> None:
-        federation, link = self.federation, member.link
-        packets = link.packets(partial(self._brief, member))
-        self.host.publish(topics.downlink(self._name, member.name), packets)
-        stir = partial(self._stir, member)
-        federation.timers.set(f"link/{member.name}", link.wake_s, stir)
+    def _send(self, site: KnownSite) -> None:
+        federation, link = self.federation, site.link
+        packets = link.packets(partial(self._brief, site))
+        self.host.publish(topics.downlink(self._name, site.name), packets)
+        stir = partial(self._stir, site)
+        federation.timers.set(f"link/{site.name}", link.wake_s, stir)
 
-    def _stir(self, member: Member) -> None:
-        self.federation.stirred[member.name] = member
+    def _stir(self, site: KnownSite) -> None:
+        self.federation.stirred[site.name] = site
 
-    def _on_status(self, member: Member, raw: msgspec.Raw) -> None:
-        federation, status, record = self.federation, decode(raw, Status), member.record
-        returned = member.session != member.link.peer_session
+    def _on_status(self, site: KnownSite, raw: msgspec.Raw) -> None:
+        federation, status, record = self.federation, decode(raw, Status), site.record
+        returned = site.session != site.link.peer_session
         if returned:
-            member.session = member.link.peer_session
-            federation.announce(member, "online")
-            federation.tell(member)
-        federation.touch(member)
-        self._take_spending(member, status)
+            site.session = site.link.peer_session
+            federation.announce(site, "online")
+            federation.tell(site)
+        federation.touch(site)
+        self._take_spending(site, status)
         if status.job != federation.job_id:
-            member.status = None
+            site.status = None
             if record.state == "joined":
                 record.state = "opening"
             return
-        member.status = status
-        member.introduced &= status.state != "opening"
+        site.status = status
+        site.introduced &= status.state != "opening"
         if status.profile:
-            member.introduced = True
-            if member.profile is None or not record.sequence:  # After that, offers give the count.
-                federation.set_profile(member, status.profile)
-            federation.tell(member)
+            site.introduced = True
+            if site.profile is None or not record.sequence:  # After that, offers give the count.
+                federation.set_profile(site, status.profile)
+            federation.tell(site)
         if status.finished:
-            federation.tell(member)
+            federation.tell(site)
             if self.course.end:
                 return
-        self._take_state(member, status)
+        self._take_state(site, status)
         if self.course.training and not self.course.end:
-            self.course.training.on_status(member, status, returned=returned)
+            self.course.training.on_status(site, status, returned=returned)
         for inquiry in self.course.inquiries:
-            inquiry.on_status(member, status)
+            inquiry.on_status(site, status)
 
-    def _take_state(self, member: Member, status: Status) -> None:
+    def _take_state(self, site: KnownSite, status: Status) -> None:
         # A site that has seen this job end, and dropped its state, has no more to give.
         state = "spent" if status.finished else status.state
-        if state in ("joined", "spent") and member.profile is None:
+        if state in ("joined", "spent") and site.profile is None:
             state = "opening"
-        if state != member.record.state:
-            member.record.state = state
-            self.federation.save(member, before_packets=False)
-            self.federation.tell(member)
-            self.federation.announce(member, state, quietly=state == "opening")
+        if state != site.record.state:
+            site.record.state = state
+            self.federation.save(site, before_packets=False)
+            self.federation.tell(site)
+            self.federation.announce(site, state, quietly=state == "opening")
 
-    def _take_spending(self, member: Member, status: Status) -> None:
-        ours, theirs = member.record.spending, status.spending
+    def _take_spending(self, site: KnownSite, status: Status) -> None:
+        ours, theirs = site.record.spending, status.spending
         if theirs and theirs != ours:
-            entries = theirs.open(Spending, member.key).entries
+            entries = theirs.open(Spending, site.key).entries
             if ours is None or entries >= ours.read(Spending).entries:
-                member.record.spending = theirs
-                self.federation.save(member, before_packets=False)
+                site.record.spending = theirs
+                self.federation.save(site, before_packets=False)
 
-    def _brief(self, member: Member) -> Brief:
-        course, training, status = self.course, self.course.training, member.status
-        spending = member.record.spending
-        questions = (inquiry.asked_of(member) for inquiry in course.inquiries if not course.end)
+    def _brief(self, site: KnownSite) -> Brief:
+        course, training, status = self.course, self.course.training, site.status
+        spending = site.record.spending
+        questions = (inquiry.asked_of(site) for inquiry in course.inquiries if not course.end)
         return Brief(
             job=self.federation.job_id,
             roster_revision=self.federation.setup.roster.revision,
             terms=None if status else self._terms,
-            has_profile=member.introduced,
+            has_profile=site.introduced,
             spending=None if status and status.spending == spending else spending,
-            sequence=member.record.sequence,
+            sequence=site.record.sequence,
             setup=training.setup if training else None,
-            tickets=training.groups.tickets_for(member) if training else (),
-            verdicts=training.groups.verdicts_for(member) if training else (),
-            order=member.order,
+            tickets=training.groups.tickets_for(site) if training else (),
+            verdicts=training.groups.verdicts_for(site) if training else (),
+            order=site.order,
             questions=None if course.replaying else tuple(filter(None, questions)),
             end=course.end,
         )
@@ -182,7 +180,7 @@ class Aggregator(Node):
         federation, now = self.federation, self.host.now
         self._ended_s = min(self._ended_s, now)
         deadline_s = self._ended_s + federation.timing.wait_s
-        downloading = (federation.members[name].link.transferring for name in self._staying)
+        downloading = (federation.sites[name].link.transferring for name in self._staying)
         if not self._staying or (now >= deadline_s and not any(downloading)):
             self.ending = self.course.ending
         elif now < deadline_s:

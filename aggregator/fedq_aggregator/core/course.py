@@ -30,7 +30,7 @@ class Course:
         self.ending: Ending | None = None
         self.end: End | None = None
         # Sites that have neither joined nor gone since the aggregator started.
-        self.awaited = dict.fromkeys(federation.members)
+        self.awaited = dict.fromkeys(federation.sites)
         self._quorum_s = math.inf
         if (earlier := federation.setup.earlier_model) and not self._host.keys("profiles"):
             self._host.put("earlier_model", np.frombuffer(earlier, np.uint8))
@@ -64,9 +64,9 @@ class Course:
 
     def advance(self) -> None:
         federation = self._federation
-        for member in federation.changed.values():
-            if member.status and (member.gone or member.record.state in ("joined", "spent")):
-                self.awaited.pop(member.name, None)
+        for site in federation.changed.values():
+            if site.status and (site.gone or site.record.state in ("joined", "spent")):
+                self.awaited.pop(site.name, None)
         if self.end:
             return
         for inquiry in self.inquiries:
@@ -82,11 +82,11 @@ class Course:
 
     def _await_sites(self) -> None:
         federation, timing, least = self._federation, self._federation.timing, self._min_size
-        members = federation.members.values()
-        if sum(not member.gone for member in members) < least:
+        sites = federation.sites.values()
+        if sum(not site.gone for site in sites) < least:
             return self._finish(Ending(too_few_sites(federation)))
-        present = (m for m in members if m.name not in self.awaited and not m.gone)
-        profiles = {member.name: member.profile for member in present if member.profile}
+        present = (site for site in sites if site.name not in self.awaited and not site.gone)
+        profiles = {site.name: site.profile for site in present if site.profile}
         if len(profiles) < least or (self.awaited and federation.setup.wait_for_all):
             return None
         self._quorum_s = min(self._quorum_s, self._host.now)
@@ -138,13 +138,13 @@ class Course:
     def _finish(self, ending: Ending) -> None:
         self.ending, self.end = ending, End(failed=ending.error is not None)
         if self.training and not ending.error:
-            members = self._federation.members.values()
-            if unheard := [member.name for member in members if not member.record.landed]:
+            sites = self._federation.sites.values()
+            if unheard := [site.name for site in sites if not site.record.landed]:
                 self._host.log("warning", "the model has no update from", sites=unheard[:20])
             model = self.training.model
             head = msgspec.structs.replace(model.snapshot.head, model=Parcel.of(model.values))
             self.end = End(head=head)
-            for member in self._federation.members.values():
-                member.link.provide(model_stream(head, 0), Source.of(model.values))
+            for site in self._federation.sites.values():
+                site.link.provide(model_stream(head, 0), Source.of(model.values))
         self._federation.chronicle("ended", failed=self.end.failed)
         self._federation.tell_all()

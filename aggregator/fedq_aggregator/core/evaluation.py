@@ -38,7 +38,9 @@ class Evaluation:
         due = self._model.passes >= self.record.passes + federation.job.evaluation.every
         fresh = version not in (self._tried_version, self.record.version)
         if self.evaluator and not self.run and fresh and (due or final):
-            present = tuple(m.name for m in federation.members.values() if m.online and m.in_job)
+            present = tuple(
+                site.name for site in federation.sites.values() if site.online and site.in_job
+            )
             if len(present) >= federation.job.groups.min_size:
                 self._begin(self.evaluator, present)
 

@@ -24,7 +24,7 @@ from fedq_aggregator.core.timers import Timers
 _ANNOUNCEMENT_S, _ANNOUNCEMENT_BURST = 0.5, 40
 
 
-class MemberRecord(msgspec.Struct):
+class SiteRecord(msgspec.Struct):
     state: SiteState = "opening"
     spending: Signed | None = None
     sequence: int = 0
@@ -37,11 +37,11 @@ class MemberRecord(msgspec.Struct):
 
 
 @dataclass(eq=False)
-class Member:
+class KnownSite:
     name: str
     key: bytes
     link: Link
-    record: MemberRecord
+    record: SiteRecord
     profile: Profile | None
     # Its newest status about this job, since the aggregator started.
     status: Status | None = None
@@ -88,16 +88,16 @@ class Federation:
         self.host, self.setup, self.job_id = host, setup, job_id
         self.job, self.timing = setup.job, setup.job.timing
         self.timers = Timers()
-        # Members to look at again, and members whose link may have something to send. These are
+        # Sites to look at again, and sites whose link may have something to send. These are
         # dicts because a set's order differs between runs, and runs must replay.
-        self.changed: dict[str, Member] = {}
-        self.stirred: dict[str, Member] = {}
+        self.changed: dict[str, KnownSite] = {}
+        self.stirred: dict[str, KnownSite] = {}
         self._started_s = started_s
         # A site that was removed still counts, as its share of the memory fades.
         self.samples = sum(
             p.samples for key in host.keys("profile/") if (p := host.get(key, Profile))
         )
-        self.members = {
+        self.sites = {
             name: self._restore(name, key, chunk_bytes)
             for name, key in sorted(setup.roster.sites.items())
         }
@@ -106,53 +106,53 @@ class Federation:
     def elapsed_s(self) -> float:
         return round(self.host.now - self._started_s, 4)
 
-    def touch(self, member: Member) -> None:
-        self.changed[member.name] = self.stirred[member.name] = member
+    def touch(self, site: KnownSite) -> None:
+        self.changed[site.name] = self.stirred[site.name] = site
 
-    def tell(self, member: Member) -> None:
+    def tell(self, site: KnownSite) -> None:
         """Its brief has news."""
-        member.link.restate()
-        self.stirred[member.name] = member
+        site.link.restate()
+        self.stirred[site.name] = site
 
     def tell_all(self) -> None:
-        for member in self.members.values():
-            self.tell(member)
+        for site in self.sites.values():
+            self.tell(site)
 
-    def save(self, member: Member, *, before_packets: bool = True) -> None:
-        self.host.put(f"member/{member.name}", member.record, before_packets=before_packets)
+    def save(self, site: KnownSite, *, before_packets: bool = True) -> None:
+        self.host.put(f"member/{site.name}", site.record, before_packets=before_packets)
 
-    def set_profile(self, member: Member, profile: Profile) -> None:
-        self.samples += profile.samples - (member.profile.samples if member.profile else 0)
-        member.profile = profile
-        self.host.put(f"profile/{member.name}", profile)
+    def set_profile(self, site: KnownSite, profile: Profile) -> None:
+        self.samples += profile.samples - (site.profile.samples if site.profile else 0)
+        site.profile = profile
+        self.host.put(f"profile/{site.name}", profile)
 
     def chronicle(self, event: str, **details: Any) -> None:
         line = {"time_s": self.elapsed_s, "event": event, **details}
         self.host.append("timeline", line, before_packets=False)
 
-    def announce(self, member: Member, event: str, *, quietly: bool = False) -> None:
+    def announce(self, site: KnownSite, event: str, *, quietly: bool = False) -> None:
         """A change at a site. One that flaps faster than any link cannot fill the disk."""
-        owed_s = max(member.announced_until_s - self.host.now, 0)
+        owed_s = max(site.announced_until_s - self.host.now, 0)
         if owed_s < _ANNOUNCEMENT_BURST * _ANNOUNCEMENT_S:
-            member.announced_until_s = self.host.now + owed_s + _ANNOUNCEMENT_S
-            self.chronicle(event, site=member.name)
+            site.announced_until_s = self.host.now + owed_s + _ANNOUNCEMENT_S
+            self.chronicle(event, site=site.name)
             level = "debug" if quietly else "warning" if event in ("failed", "left") else "info"
-            self.host.log(level, f"site {event.replace('_', ' ')}", site=member.name)
+            self.host.log(level, f"site {event.replace('_', ' ')}", site=site.name)
 
-    def _restore(self, name: str, key: bytes, chunk_bytes: int) -> Member:
+    def _restore(self, name: str, key: bytes, chunk_bytes: int) -> KnownSite:
         link = Link(self.host, self.setup.identity, key, chunk_bytes, calls=False)
         link.silence_s = self.timing.silence_s
-        record = self.host.get(f"member/{name}", MemberRecord) or MemberRecord()
+        record = self.host.get(f"member/{name}", SiteRecord) or SiteRecord()
         record.spending = record.spending or self.setup.spending.get(name)
         if record.state != "spent":
             record.state = "opening"  # One that had failed gets another try.
-        member = Member(name, key, link, record, self.host.get(f"profile/{name}", Profile))
+        site = KnownSite(name, key, link, record, self.host.get(f"profile/{name}", Profile))
         try:
             if record.spending:
                 record.spending.open(Spending, key)
-            member.offer = record.offer.open(UpdateOffer, key) if record.offer else None
+            site.offer = record.offer.open(UpdateOffer, key) if record.offer else None
         except Rejected:  # It was enrolled again, with new keys.
             record.spending = record.offer = None
         # Until it has had time to answer, or a restart would stall every group.
-        member.online = link.online = member.profile is not None
-        return member
+        site.online = link.online = site.profile is not None
+        return site

@@ -15,7 +15,7 @@ from fedq.protocol import rule
 from fedq.protocol.encoding import Grid
 from fedq.protocol.messages import Landing, ReadTicket, Signed, Status, Ticket, UpdateOffer, Verdict
 from fedq.protocol.node import Array
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.model import GlobalModel
 from fedq_aggregator.core.uploads import Uploads
 
@@ -56,7 +56,7 @@ class Groups:
             if record := self._host.get(key, GroupRecord):
                 self._track(record)
 
-    def form(self, members: Sequence[Member], roster: bytes) -> None:
+    def form(self, members: Sequence[KnownSite], roster: bytes) -> None:
         federation = self._federation
         members = sorted(members, key=lambda member: member.name)
         offers = tuple(member.record.offer for member in members if member.record.offer)
@@ -71,42 +71,42 @@ class Groups:
             federation.tell(member)
             federation.touch(member)
 
-    def tickets_for(self, member: Member) -> tuple[Signed, ...]:
-        held = member.status.tickets if member.status else ()
-        return tuple(self.open[id].record.ticket for id in member.groups if id not in held)
+    def tickets_for(self, site: KnownSite) -> tuple[Signed, ...]:
+        held = site.status.tickets if site.status else ()
+        return tuple(self.open[id].record.ticket for id in site.groups if id not in held)
 
-    def verdicts_for(self, member: Member) -> tuple[Verdict, ...]:
-        verdicts = member.record.verdicts
-        known = {*member.groups, *(verdict.ticket for verdict in verdicts)}
-        held = member.status.tickets if member.status else ()
+    def verdicts_for(self, site: KnownSite) -> tuple[Verdict, ...]:
+        verdicts = site.record.verdicts
+        known = {*site.groups, *(verdict.ticket for verdict in verdicts)}
+        held = site.status.tickets if site.status else ()
         return (*verdicts, *(Verdict(ticket) for ticket in held if ticket not in known))
 
-    def on_status(self, member: Member, status: Status) -> None:
-        for group in [self.open[id] for id in member.groups]:
+    def on_status(self, site: KnownSite, status: Status) -> None:
+        for group in [self.open[id] for id in site.groups]:
             willing = group.id in status.tickets or (
                 status.offer is not None and status.offer.body in group.record.ticket.body
             )
-            if not willing and member.name in group.uploads.missing:
-                self._expire(group, f"{member.name} {'left' if member.gone else 'withdrew'}")
-        if not member.gone:
-            kept = [v for v in member.record.verdicts if v.ticket in status.tickets]
-            if len(kept) < len(member.record.verdicts):
-                member.record.verdicts = kept
-                self._federation.save(member, before_packets=False)
-        if self.verdicts_for(member):
-            self._federation.tell(member)
+            if not willing and site.name in group.uploads.missing:
+                self._expire(group, f"{site.name} {'left' if site.gone else 'withdrew'}")
+        if not site.gone:
+            kept = [v for v in site.record.verdicts if v.ticket in status.tickets]
+            if len(kept) < len(site.record.verdicts):
+                site.record.verdicts = kept
+                self._federation.save(site, before_packets=False)
+        if self.verdicts_for(site):
+            self._federation.tell(site)
 
-    def holds_up(self, member: Member) -> bool:
+    def holds_up(self, site: KnownSite) -> bool:
         """A site trains again once each of its groups has a verdict, or has stalled on others."""
-        groups = (self.open[id] for id in member.groups)
-        return any(not group.stalled or member.name in group.uploads.missing for group in groups)
+        groups = (self.open[id] for id in site.groups)
+        return any(not group.stalled or site.name in group.uploads.missing for group in groups)
 
-    def awaiting(self, member: Member) -> int:
+    def awaiting(self, site: KnownSite) -> int:
         """How many groups lack its upload."""
-        return sum(member.name in self.open[id].uploads.missing for id in member.groups)
+        return sum(site.name in self.open[id].uploads.missing for id in site.groups)
 
-    def review_groups_of(self, member: Member) -> None:
-        self._to_review |= member.groups
+    def review_groups_of(self, site: KnownSite) -> None:
+        self._to_review |= site.groups
 
     def review(self) -> None:
         while self._to_review:
@@ -134,17 +134,17 @@ class Groups:
         return group
 
     def _review(self, group: Group) -> None:
-        now, timing, members = self._host.now, self._federation.timing, self._federation.members
+        now, timing, sites = self._host.now, self._federation.timing, self._federation.sites
         missing, expires_s = group.uploads.missing, group.uploads.progress_s + timing.expire_s
         if not missing:
             return self._open_sum(group)
-        if removed := [name for name in missing if name not in members]:
+        if removed := [name for name in missing if name not in sites]:
             return self._expire(group, f"{removed[0]} was removed")
         if now >= expires_s:
             return self._expire(group, f"waited too long for {', '.join(missing)}")
         if group.stalls_s == math.inf and len(missing) < len(group.offers):
             group.stalls_s = now + max(timing.stall_s, _FAR_SLOWER * (now - group.opened_s))
-        absent = not all(members[name].online for name in missing)
+        absent = not all(sites[name].online for name in missing)
         if not group.stalled and (absent or now >= group.stalls_s):
             group.stalled = True
             self.moving -= 1
@@ -221,6 +221,6 @@ class Groups:
             federation.tell(member)
             federation.touch(member)
 
-    def _members(self, group: Group) -> list[Member]:
-        members = self._federation.members
-        return [members[name] for name in group.offers if name in members]
+    def _members(self, group: Group) -> list[KnownSite]:
+        sites = self._federation.sites
+        return [sites[name] for name in group.offers if name in sites]

@@ -29,7 +29,7 @@ from fedq.protocol.messages import (
 )
 from fedq.protocol.node import Array
 from fedq.protocol.transfer import Sink, Source
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.uploads import Uploads
 
 MAX_STATEMENT_BYTES = 2 << 30
@@ -65,33 +65,33 @@ class Inquiry:
         self._progress_s, self._enough_s = self._host.now, math.inf
         self.stale, self._decided = True, False
         source = Source.of(question.payload)
-        for member in federation.members.values():
-            member.link.provide(stream_name("question", asked.id), source)
+        for site in federation.sites.values():
+            site.link.provide(stream_name("question", asked.id), source)
         answers, self._record.answers = self._record.answers, {}
         for name, answer in answers.items():
-            if name in federation.members and not answer.declined:
-                self._take(federation.members[name], answer)
+            if name in federation.sites and not answer.declined:
+                self._take(federation.sites[name], answer)
         if self._record.ticket:
             self._collect(self._record.ticket)
         federation.tell_all()
 
-    def asked_of(self, member: Member) -> Asked | None:
+    def asked_of(self, site: KnownSite) -> Asked | None:
         sites, uploads = self.question.sites, self._uploads
-        if not member.in_job or (sites is not None and member.name not in sites):
+        if not site.in_job or (sites is not None and site.name not in sites):
             return None
-        if uploads is None or member.name not in self._members:
+        if uploads is None or site.name not in self._members:
             return msgspec.structs.replace(self._asked, attempt=self._record.attempt)
         return msgspec.structs.replace(
             self._asked,
             attempt=self._record.attempt,
-            ticket=None if uploads.begun(member.name) else self._record.ticket,
+            ticket=None if uploads.begun(site.name) else self._record.ticket,
             complete=not uploads.missing,
         )
 
-    def on_status(self, member: Member, status: Status) -> None:
+    def on_status(self, site: KnownSite, status: Status) -> None:
         answer = status.answers.get(self._asked.id)
-        if answer is not None and self.asked_of(member) and not self._decided:
-            self._take(member, answer)
+        if answer is not None and self.asked_of(site) and not self._decided:
+            self._take(site, answer)
 
     def stir(self) -> None:
         self.stale = not self._decided
@@ -108,55 +108,52 @@ class Inquiry:
         self._host.delete_under(self._key)
         if self._uploads:
             self._uploads.close()
-        for member in self._federation.members.values():
-            member.link.forget(stream_name("question", self._asked.id))
-            member.link.forget(stream_name("statement", self._asked.id))
+        for site in self._federation.sites.values():
+            site.link.forget(stream_name("question", self._asked.id))
+            site.link.forget(stream_name("statement", self._asked.id))
 
     # Answers
 
-    def _take(self, member: Member, answer: Answer) -> None:
-        if (
-            answer == self._record.answers.get(member.name)
-            or self._strikes[member.name] >= _STRIKES
-        ):
+    def _take(self, site: KnownSite, answer: Answer) -> None:
+        if answer == self._record.answers.get(site.name) or self._strikes[site.name] >= _STRIKES:
             return
-        self._offers.pop(member.name, None)
+        self._offers.pop(site.name, None)
         try:
             if answer.offer and self.question.summed:
-                offer = vet_offer(answer.offer, SumOffer, member.key)
-                if (offer.job, offer.site) != (self._federation.job_id, member.name):
+                offer = vet_offer(answer.offer, SumOffer, site.key)
+                if (offer.job, offer.site) != (self._federation.job_id, site.name):
                     raise Rejected("bad_offer")
                 if offer.attempt == self._record.attempt:
-                    self._offers[member.name] = offer
+                    self._offers[site.name] = offer
             elif answer.statement and not self.question.summed:
-                self._fetch_statement(member, answer.statement)
+                self._fetch_statement(site, answer.statement)
             elif answer.offer or answer.statement:
                 raise Rejected("wrong_kind_of_answer")
         except Rejected as rejection:
-            self._host.drop(rejection.reason, site=member.name)
+            self._host.drop(rejection.reason, site=site.name)
             answer = Answer(declined=rejection.reason)
-        self._record.answers[member.name] = answer
+        self._record.answers[site.name] = answer
         self._record.released |= answer.self_mask is not None
         self._host.put(self._key, self._record, before_packets=False)
         self._progressed()
 
-    def _fetch_statement(self, member: Member, parcel: Parcel) -> None:
+    def _fetch_statement(self, site: KnownSite, parcel: Parcel) -> None:
         if parcel.size > MAX_STATEMENT_BYTES:
             raise Rejected("oversized")
-        key = f"{self._key}/statement/{member.name}"
+        key = f"{self._key}/statement/{site.name}"
 
         def arrived(content: Array) -> None:
             if content_hash(content) == parcel.hash:
-                self._statements[member.name] = content.tobytes()
+                self._statements[site.name] = content.tobytes()
                 self._host.put(key, content, before_packets=False)
                 self._progressed()
 
         if (stored := self._host.array(key)) is not None:
             arrived(stored)
-        if member.name not in self._statements:
+        if site.name not in self._statements:
             stream = stream_name("statement", self._asked.id)
-            member.link.expect(stream, Sink.collecting(parcel.size, arrived))
-            self._federation.tell(member)
+            site.link.expect(stream, Sink.collecting(parcel.size, arrived))
+            self._federation.tell(site)
 
     def _progressed(self) -> None:
         self._progress_s = self._host.now
@@ -170,11 +167,11 @@ class Inquiry:
         return max(enough, least) if enough is not None and self.question.summed else enough
 
     def _decide(self) -> Outcome | None:
-        members, sites = self._federation.members, self.question.sites
-        asked = list(sites) if sites is not None else [n for n in members if members[n].in_job]
+        sites, named = self._federation.sites, self.question.sites
+        asked = list(named) if named is not None else [n for n in sites if sites[n].in_job]
         out = {}
         for name in asked:
-            if name not in members or members[name].gone:
+            if name not in sites or sites[name].gone:
                 out[name] = "left"
             elif (answer := self._record.answers.get(name)) and answer.declined:
                 out[name] = answer.declined
@@ -193,7 +190,7 @@ class Inquiry:
         if not pending:
             out |= {name: "disagrees" for name in self._offers if name not in answered} | out
         if needed is None:
-            if out and not any(federation.members[name].online for name in pending):
+            if out and not any(federation.sites[name].online for name in pending):
                 return Unanswered(out, self._record.released)
             if pending:
                 return None
@@ -208,7 +205,7 @@ class Inquiry:
             return None
         if not self.question.summed:
             return Statements({name: self._statements[name] for name in answered})
-        online = [name for name in answered if federation.members[name].online]
+        online = [name for name in answered if federation.sites[name].online]
         if self._needed is not None:
             answered = (online if len(online) >= needed else answered)[:MAX_SUM_SITES]
         return self._issue_ticket(answered)
@@ -251,11 +248,11 @@ class Inquiry:
 
     def _tell_members(self) -> None:
         for name in self._members:
-            if member := self._federation.members.get(name):
+            if member := self._federation.sites.get(name):
                 self._federation.tell(member)
 
     def _complete(self, uploads: Uploads, out: dict[str, str]) -> Outcome | None:
-        members, record = self._federation.members, self._record
+        sites, record = self._federation.sites, self._record
         answers = {name: record.answers.get(name, Answer()) for name in self._members}
         held = [name for name in answers if answers[name].offer == self._members[name]]
         masks = {name: mask for name in held if (mask := answers[name].self_mask)}
@@ -265,7 +262,7 @@ class Inquiry:
                 return Unanswered(dict.fromkeys(masks, "masks_did_not_cancel"), released=True)
             sums[0].flags.writeable = False
             return Sum(tuple(masks), sums[0])
-        gone = {n: "left" for n in answers if n not in members or members[n].gone}
+        gone = {n: "left" for n in answers if n not in sites or sites[n].gone}
         dropped = {n: why for n, why in (gone | out).items() if n in answers and n not in masks}
         late = [n for n in self.waiting_for if n not in dropped] if self._others_suffice() else []
         if (dropped or late) and (self._needed is None or not uploads.missing):
@@ -277,8 +274,8 @@ class Inquiry:
 
     def _others_suffice(self) -> bool:
         """Whether to give up on late members, which only helps if enough others are here."""
-        members, uploads = self._federation.members, self._uploads
-        others = sum(members[n].online for n in self._offers if n not in self.waiting_for)
+        sites, uploads = self._federation.sites, self._uploads
+        others = sum(sites[n].online for n in self._offers if n not in self.waiting_for)
         progress_s = max(self._progress_s, uploads.progress_s if uploads else 0)
         # Longer each time, in case the others only seem to be here.
         waited = self._passed(

@@ -6,7 +6,7 @@ from collections import Counter
 from functools import partial
 
 from fedq.job import MAX_GROUP_SITES
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.groups import Groups
 from fedq_aggregator.core.model import GlobalModel
 from fedq_aggregator.core.orders import Orders
@@ -20,7 +20,7 @@ _MAX_BYTE_GROUP_SITES = 6
 _PACE_SLACK = 1
 
 
-class Pool(dict[str, Member]):
+class Pool(dict[str, KnownSite]):
     """Sites in the order in which they came, with how many updates each had spent by then."""
 
     def __init__(self) -> None:
@@ -31,15 +31,15 @@ class Pool(dict[str, Member]):
     def least_spent(self) -> float:
         return min(self._tally, default=math.inf)
 
-    def add(self, member: Member) -> None:
-        if self._spent.get(member.name) != (spent := member.updates_spent):
-            self.discard(member)
-            self[member.name], self._spent[member.name] = member, spent
+    def add(self, site: KnownSite) -> None:
+        if self._spent.get(site.name) != (spent := site.updates_spent):
+            self.discard(site)
+            self[site.name], self._spent[site.name] = site, spent
             self._tally[spent] += 1
 
-    def discard(self, member: Member) -> None:
-        if self.pop(member.name, None):
-            self._tally[spent := self._spent.pop(member.name)] -= 1
+    def discard(self, site: KnownSite) -> None:
+        if self.pop(site.name, None):
+            self._tally[spent := self._spent.pop(site.name)] -= 1
             if not self._tally[spent]:
                 del self._tally[spent]
 
@@ -52,8 +52,8 @@ class Matching(ABC):
         self.min_size = federation.job.groups.min_size
 
     @abstractmethod
-    def consider(self, member: Member) -> None:
-        """Something about this member has changed."""
+    def consider(self, site: KnownSite) -> None:
+        """Something about this site has changed."""
 
     @abstractmethod
     def match(self) -> None: ...
@@ -63,12 +63,12 @@ class Matching(ABC):
         """Whether these sites could ever make a group."""
 
     @staticmethod
-    def is_working(member: Member) -> bool:
-        return member.order is not None or bool(member.status and member.status.training)
+    def is_working(site: KnownSite) -> bool:
+        return site.order is not None or bool(site.status and site.status.training)
 
     @staticmethod
-    def takes_orders(member: Member) -> bool:
-        return member.online and member.status is not None and member.record.state == "joined"
+    def takes_orders(site: KnownSite) -> bool:
+        return site.online and site.status is not None and site.record.state == "joined"
 
 
 class OpenMatching(Matching):
@@ -84,13 +84,13 @@ class OpenMatching(Matching):
         self._ready_offline = Pool()
         self._pool_of: dict[str, Pool | None] = {}
 
-    def consider(self, member: Member) -> None:
-        before, pool = self._pool_of.get(member.name), self._pool_for(member)
-        self._pool_of[member.name] = pool
+    def consider(self, site: KnownSite) -> None:
+        before, pool = self._pool_of.get(site.name), self._pool_for(site)
+        self._pool_of[site.name] = pool
         if before is not None and before is not pool:
-            before.discard(member)
+            before.discard(site)
         if pool is not None:
-            pool.add(member)
+            pool.add(site)
 
     def could_form(self, names: set[str]) -> bool:
         return len(names) >= self.min_size
@@ -100,28 +100,28 @@ class OpenMatching(Matching):
             pass
         # A site waits for a version newer than its last base, but never for an absent site.
         news_coming = self.groups.moving or len(self._ready) + len(self._working) >= self.min_size
-        for member in list(self._idle.values()):
-            if not news_coming or member.record.base_version < self.model.record.version:
-                self.orders.give(member, self.model.snapshot)
-                self.consider(member)
+        for site in list(self._idle.values()):
+            if not news_coming or site.record.base_version < self.model.record.version:
+                self.orders.give(site, self.model.snapshot)
+                self.consider(site)
 
-    def _pool_for(self, member: Member) -> Pool | None:
+    def _pool_for(self, site: KnownSite) -> Pool | None:
         federation = self.federation
-        if member.offer:
-            return self._ready if member.online else self._ready_offline
-        if not member.online or not member.may_train or not member.in_job:
+        if site.offer:
+            return self._ready if site.online else self._ready_offline
+        if not site.online or not site.may_train or not site.in_job:
             return None
-        if member.record.state == "awaiting_approval":
+        if site.record.state == "awaiting_approval":
             return None
-        if self.is_working(member) or not self.takes_orders(member):
+        if self.is_working(site) or not self.takes_orders(site):
             # Nobody waits for ever on a trainer that hangs.
-            left_s = member.ordered_s + federation.timing.expire_s - federation.elapsed_s
+            left_s = site.ordered_s + federation.timing.expire_s - federation.elapsed_s
             if left_s <= 0:
                 return None
             due_s = federation.host.now + left_s + 0.001
-            federation.timers.set(f"order/{member.name}", due_s, partial(federation.touch, member))
+            federation.timers.set(f"order/{site.name}", due_s, partial(federation.touch, site))
             return self._working
-        return self._held if self.groups.holds_up(member) else self._idle
+        return self._held if self.groups.holds_up(site) else self._idle
 
     def _form_group(self) -> bool:
         if not self._ready or (least := self._ready.least_spent) > self._pace(least):
@@ -134,25 +134,25 @@ class OpenMatching(Matching):
             candidates += self._ready_offline.values()
         for roster in reversed(self.federation.setup.rosters):
             agreed = [
-                member
-                for member in candidates
-                if member.offer and roster.hash in member.offer.rosters
-                if roster.sites.get(member.name) == member.key
+                site
+                for site in candidates
+                if site.offer and roster.hash in site.offer.rosters
+                if roster.sites.get(site.name) == site.key
             ]
-            if len(agreed) >= self.min_size and (members := self._choose(agreed)):
-                self.groups.form(members, roster.hash)
-                for member in members:
-                    self.consider(member)
+            if len(agreed) >= self.min_size and (sites := self._choose(agreed)):
+                self.groups.form(sites, roster.hash)
+                for site in sites:
+                    self.consider(site)
                 return True
         return False
 
-    def _without_suspect(self, ready: list[Member]) -> list[Member]:
+    def _without_suspect(self, ready: list[KnownSite]) -> list[KnownSite]:
         """Masks hide who spoils a sum, so leave out the likeliest while the others can go on."""
-        if not any(member.spoiled for member in ready):
+        if not any(site.spoiled for site in ready):
             return ready
         online = [*ready, *self._working.values(), *self._held.values(), *self._idle.values()]
-        suspect = max(online, key=lambda member: (member.spoiled, member.name))
-        return [m for m in ready if m is not suspect or len(online) <= self.min_size]
+        suspect = max(online, key=lambda site: (site.spoiled, site.name))
+        return [site for site in ready if site is not suspect or len(online) <= self.min_size]
 
     def _pace(self, least_ready: float) -> float:
         """Budgets are paced: a site that has spent more than this only fills another's group."""
@@ -160,12 +160,12 @@ class OpenMatching(Matching):
             return math.inf
         return min(least_ready, self._working.least_spent, self._held.least_spent) + _PACE_SLACK
 
-    def _choose(self, candidates: list[Member]) -> list[Member]:
+    def _choose(self, candidates: list[KnownSite]) -> list[KnownSite]:
         pace = math.inf
         if self.federation.job.private:
-            candidates.sort(key=lambda member: (not member.online, member.updates_spent))
+            candidates.sort(key=lambda site: (not site.online, site.updates_spent))
             pace = self._pace(candidates[0].updates_spent)
-        leaders = sum(member.online and member.updates_spent <= pace for member in candidates)
+        leaders = sum(site.online and site.updates_spent <= pace for site in candidates)
         if not leaders:
             return []
         even_size = math.ceil(leaders / math.ceil(leaders / self._max_size))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fedq.errors import FedqError
 from fedq.job import MAX_GROUP_SITES, Job
 from fedq.protocol.identity import Roster
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.groups import Groups
 from fedq_aggregator.core.matching import Matching
 from fedq_aggregator.core.model import GlobalModel, Snapshot
@@ -34,7 +34,7 @@ class PodMatching(Matching):
         self._bases: dict[Pod, Snapshot] = {}
         self._forgetting: set[Pod] = set()
 
-    def consider(self, member: Member) -> None:
+    def consider(self, member: KnownSite) -> None:
         self._changed[self._pod_of[member.name]] = None
 
     def could_form(self, names: set[str]) -> bool:
@@ -43,12 +43,12 @@ class PodMatching(Matching):
     def match(self) -> None:
         changed, self._changed = self._changed, {}
         for pod in changed:
-            members = [self.federation.members[name] for name in pod]
-            whole = all(m.in_job and (m.may_train or m.offer) for m in members)
+            members = [self.federation.sites[name] for name in pod]
+            whole = all(site.in_job and (site.may_train or site.offer) for site in members)
             if whole and not any(member.groups for member in members):
                 self._match(pod, members)
 
-    def _match(self, pod: Pod, members: Sequence[Member]) -> None:
+    def _match(self, pod: Pod, members: Sequence[KnownSite]) -> None:
         offers = [member.offer for member in members if member.offer]
         if len(offers) == len(members):
             if len({offer.footing for offer in offers}) == 1:
@@ -65,7 +65,7 @@ class PodMatching(Matching):
                 self.orders.give(member, base, forget=pod in self._forgetting)
         return None
 
-    def _form(self, pod: Pod, members: Sequence[Member]) -> None:
+    def _form(self, pod: Pod, members: Sequence[KnownSite]) -> None:
         offers = [member.offer for member in members if member.offer]
         rosters = {roster.hash: roster for roster in self.federation.setup.rosters}
         # Each member holds the ticket to the pod in the roster that it has pinned.

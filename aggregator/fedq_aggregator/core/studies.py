@@ -99,7 +99,7 @@ class StudyRun(Generic[R]):
                 return self._addressed(question), asked
 
     def _addressed(self, question: Question) -> Question:
-        count = len(question.sites or self._federation.members)
+        count = len(question.sites or self._federation.sites)
         if question.summed and question.enough is None and count > MAX_SUM_SITES:
             raise FedqError(f"One sum takes at most {MAX_SUM_SITES} sites; this job has {count}.")
         if self._only is None:

@@ -11,7 +11,7 @@ from fedq.protocol.messages import Parcel, Status, decode, encode, stream_name
 from fedq.protocol.node import Ending
 from fedq.protocol.transfer import Source
 from fedq_aggregator.core.evaluation import Evaluation
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.groups import Groups
 from fedq_aggregator.core.matching import OpenMatching
 from fedq_aggregator.core.model import GlobalModel
@@ -48,29 +48,29 @@ class Training:
         self._able_online: set[str] = set()
         self._spent: set[str] = set()
         self._stuck_s = math.inf
-        for member in federation.members.values():
-            member.link.provide(stream_name("setup", self.setup.hash), Source.of(origin.setup))
-            federation.touch(member)
-            federation.tell(member)
+        for site in federation.sites.values():
+            site.link.provide(stream_name("setup", self.setup.hash), Source.of(origin.setup))
+            federation.touch(site)
+            federation.tell(site)
 
     @property
     def target(self) -> int:
-        return self._federation.job.training.updates * len(self._federation.members)
+        return self._federation.job.training.updates * len(self._federation.sites)
 
-    def on_status(self, member: Member, status: Status, *, returned: bool) -> None:
-        self.groups.on_status(member, status)
-        self.orders.on_status(member, status, returned=returned)
+    def on_status(self, site: KnownSite, status: Status, *, returned: bool) -> None:
+        self.groups.on_status(site, status)
+        self.orders.on_status(site, status, returned=returned)
 
     def advance(self, *, paused: bool) -> None:
         federation = self._federation
         while not self.ending:
-            for member in federation.changed.values():
-                self.groups.review_groups_of(member)
+            for site in federation.changed.values():
+                self.groups.review_groups_of(site)
             self.groups.review()
             changed, federation.changed = federation.changed, {}
-            for member in changed.values():
-                self._matching.consider(member)
-                self._sort(member)
+            for site in changed.values():
+                self._matching.consider(site)
+                self._sort(site)
             self.ending = self._find_ending()
             if self.ending:
                 self._stop()
@@ -81,20 +81,20 @@ class Training:
         if not paused and not (self.ending and self.ending.error):
             self.evaluation.advance(final=self.ending is not None)
 
-    def _sort(self, member: Member) -> None:
-        able = member.may_train or member.offer is not None
+    def _sort(self, site: KnownSite) -> None:
+        able = site.may_train or site.offer is not None
         for names, belongs in (
             (self._able, able),
-            (self._able_online, able and member.online),
-            (self._spent, member.record.state == "spent"),
+            (self._able_online, able and site.online),
+            (self._spent, site.record.state == "spent"),
         ):
-            (names.add if belongs else names.discard)(member.name)
+            (names.add if belongs else names.discard)(site.name)
 
     def _stop(self) -> None:
         if self.ending and not self.ending.error:
             self.groups.expire_all()
-        for member in self._federation.members.values():
-            self.orders.cancel(member)
+        for site in self._federation.sites.values():
+            self.orders.cancel(site)
 
     def _find_ending(self) -> Ending | None:
         federation, record = self._federation, self.model.record
@@ -111,7 +111,7 @@ class Training:
         if left_s > 0:
             federation.timers.set("stuck", self._host.now + left_s + 0.001, lambda: None)
             return None
-        failed = any(member.record.state == "failed" for member in federation.members.values())
+        failed = any(site.record.state == "failed" for site in federation.sites.values())
         if failed and not (self._mostly_spent and record.version):
             return Ending(too_few_sites(federation))
         if not record.version:
@@ -136,12 +136,12 @@ class Training:
 
     @property
     def _mostly_spent(self) -> bool:
-        used = sum(member.record.sequence for member in self._federation.members.values())
+        used = sum(site.record.sequence for site in self._federation.sites.values())
         return bool(self._spent) and 2 * used > self.target
 
 
 def too_few_sites(federation: Federation) -> FedqError:
-    gone = [f"{m.name} {m.record.state}" for m in federation.members.values() if m.gone]
+    gone = [f"{site.name} {site.record.state}" for site in federation.sites.values() if site.gone]
     return FedqError(
         f"Too few sites are left to form a group of {federation.job.groups.min_size}: "
         f"{', '.join(gone)}.",

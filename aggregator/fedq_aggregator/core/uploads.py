@@ -38,8 +38,8 @@ class Uploads:
         }
         for name, sink in self._sinks.items():
             sink.offset = offsets[name] if offsets and content is not None else 0
-            if sink.offset < sink.size and name in federation.members:
-                federation.members[name].link.expect(self._stream, sink)
+            if sink.offset < sink.size and name in federation.sites:
+                federation.sites[name].link.expect(self._stream, sink)
 
     @property
     def missing(self) -> list[str]:
@@ -59,7 +59,7 @@ class Uploads:
     def close(self) -> None:
         self._federation.timers.cancel(self._key)
         for name in self.missing:
-            if member := self._federation.members.get(name):
+            if member := self._federation.sites.get(name):
                 member.link.forget(self._stream)
         self._sinks.clear()  # They point back here, which would keep the sum in memory.
         if self._stored:
@@ -72,7 +72,7 @@ class Uploads:
         self._federation.timers.set(self._key, self._host.now + self._patience_s, self._checkpoint)
 
     def _done(self, name: str) -> None:
-        self._federation.touch(self._federation.members[name])
+        self._federation.touch(self._federation.sites[name])
         self._on_upload()
 
     def _checkpoint(self) -> None:

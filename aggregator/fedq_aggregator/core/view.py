@@ -3,7 +3,7 @@
 from typing import Any
 
 from fedq_aggregator.core.course import Course
-from fedq_aggregator.core.federation import Federation, Member
+from fedq_aggregator.core.federation import Federation, KnownSite
 from fedq_aggregator.core.matching import Matching
 
 
@@ -25,7 +25,7 @@ def describe(federation: Federation, course: Course, *, connected: bool) -> dict
         "since_landing_s": federation.elapsed_s - training.model.record.landed_s
         if training
         else None,
-        "sites": {name: _site(federation, m, clock) for name, m in federation.members.items()},
+        "sites": {name: _site(federation, site, clock) for name, site in federation.sites.items()},
         "groups": [
             {
                 "sites": list(group.offers),
@@ -43,25 +43,25 @@ def describe(federation: Federation, course: Course, *, connected: bool) -> dict
     }
 
 
-def _site(federation: Federation, member: Member, clock: float) -> dict[str, Any]:
+def _site(federation: Federation, site: KnownSite, clock: float) -> dict[str, Any]:
     base_clock: float | None
-    if member.offer:
-        activity, base_clock = "ready", member.offer.base_clock
-    elif Matching.is_working(member):
-        activity, base_clock = "training", member.order.head.clock if member.order else None
+    if site.offer:
+        activity, base_clock = "ready", site.offer.base_clock
+    elif Matching.is_working(site):
+        activity, base_clock = "training", site.order.head.clock if site.order else None
     else:
-        activity, base_clock = "in a group" if member.groups else "idle", None
+        activity, base_clock = "in a group" if site.groups else "idle", None
     return {
-        "online": member.online,
-        "state": member.record.state if member.status or member.profile else "absent",
+        "online": site.online,
+        "state": site.record.state if site.status or site.profile else "absent",
         "activity": activity,
-        "roster_is_behind": member.status is not None
-        and member.status.roster_revision < federation.setup.roster.revision,
-        "samples": member.profile.samples if member.profile else None,
-        "landed": member.record.landed,
-        "weight": member.record.weight,
+        "roster_is_behind": site.status is not None
+        and site.status.roster_revision < federation.setup.roster.revision,
+        "samples": site.profile.samples if site.profile else None,
+        "landed": site.record.landed,
+        "weight": site.record.weight,
         "staleness": None if base_clock is None else clock - base_clock,
-        "charges": member.spent_on(federation.job_id),
-        "received_bytes": member.link.received_bytes,
-        "sent_bytes": member.link.sent_bytes,
+        "charges": site.spent_on(federation.job_id),
+        "received_bytes": site.link.received_bytes,
+        "sent_bytes": site.link.sent_bytes,
     }

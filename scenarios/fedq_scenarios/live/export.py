@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from fedq.protocol.node import Host, Stored
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import FederationFolder
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES
 from fedq.runtime.exports import write_json
 from fedq.runtime.shell import now_s
@@ -25,8 +25,8 @@ from fedq_scenarios.scenario import AGGREGATOR, Scenario
 _TIMES = ("time_s", "ticket_s", "trained_s")
 
 
-def federation_of(out: Path) -> Federation:
-    return Federation(out / LIVE / "parties" / AGGREGATOR)
+def federation_of(out: Path) -> FederationFolder:
+    return FederationFolder(out / LIVE / "parties" / AGGREGATOR)
 
 
 def export_results(

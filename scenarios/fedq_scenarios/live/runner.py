@@ -11,7 +11,7 @@ from fedq.errors import FedqError, Rejected
 from fedq.protocol.link import Header
 from fedq.protocol.messages import decode
 from fedq.protocol.sealing import Sealer
-from fedq.provisioning.federation import Federation
+from fedq.provisioning.federation import FederationFolder
 from fedq.provisioning.files import write_document
 from fedq.runtime.endpoint import parse_address
 from fedq_scenarios.generated.cohorts import site_data, trainer_of
@@ -130,7 +130,7 @@ class _Run:
             self._stage.start(crash.who)
 
     def _watch_uploads(self, site: str) -> None:
-        federation = Federation(self._stage.workspace.folder(AGGREGATOR))
+        federation = FederationFolder(self._stage.workspace.folder(AGGREGATOR))
         sealer = Sealer(federation.identity, federation.membership().rosters[-1].sites[site], bytes)
 
         def inspect(payload: bytes) -> bool:

@@ -15,13 +15,13 @@ import fedq.runtime.probe  # noqa: F401  Imported once here, rather than in ever
 from fedq.errors import FedqError
 from fedq.kinds import MODULES
 from fedq.logs import configure_logs
-from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.runtime.shell import MakeShell, Shell
 from fedq_aggregator.launch import aggregator_service
 from fedq_scenarios.local.failures import Failure, leave_failure
 from fedq_scenarios.local.orders import AggregatorOrder, Order, SiteOrder, read_order
 from fedq_sites.core.setup import JoinError
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 from fedq_sites.launch import site_service
 
 
@@ -33,7 +33,7 @@ def main(encoded: str, make_shell: MakeShell = Shell) -> None:
     try:
         if isinstance(order, SiteOrder):
             service = site_service(
-                Site(folder),
+                SiteFolder(folder),
                 url=order.url,
                 one_job=True,
                 leaving=order.leaving,
@@ -52,7 +52,7 @@ def main(encoded: str, make_shell: MakeShell = Shell) -> None:
 
 async def _aggregate(order: AggregatorOrder, make_shell: MakeShell) -> None:
     await aggregator_service(
-        Federation(Path(order.folder)),
+        FederationFolder(Path(order.folder)),
         order.job,
         Path(order.out),
         earlier_model=Path(order.earlier_model) if order.earlier_model else None,

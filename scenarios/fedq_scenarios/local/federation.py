@@ -15,7 +15,7 @@ import structlog
 
 from fedq.errors import FedqError
 from fedq.job import Job
-from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES, parse_address
 from fedq_broker.local import LocalBroker
 from fedq_scenarios.local.failures import (
@@ -185,7 +185,7 @@ class LocalFederation:
         """Parties would wait for a wrong address for ever."""
         from fedq.provisioning.check import check_login
 
-        check_login(Federation(self.workspace.folder(AGGREGATOR)).endpoint(self.url))
+        check_login(FederationFolder(self.workspace.folder(AGGREGATOR)).endpoint(self.url))
 
     def _attend(self, wait_s: float) -> None:
         exits = self._nursery.exits(wait_s)

@@ -14,11 +14,11 @@ from fedq.errors import FedqError
 from fedq.job import Job, Timing
 from fedq.protocol.identity import check_site_name
 from fedq.provisioning.documents import Document, read_invitation
-from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.provisioning.files import read_document, write_document
 from fedq_scenarios.out_folder import RESULTS, remove_results
 from fedq_sites.approval import approve_in_advance, settings_hash
-from fedq_sites.folder import Site
+from fedq_sites.folder import SiteFolder
 
 # A false start: a site could not join, so whatever the others did meanwhile lacks that site.
 State = Literal["begun", "false start", "failed", "done"]
@@ -87,12 +87,12 @@ class Workspace:
         self._check_earlier_run()
         self._fresh = not self._holds_results()
         self.note("begun")
-        federation = Federation(self.folder(AGGREGATOR))
+        federation = FederationFolder(self.folder(AGGREGATOR))
         if not federation.exists:
             # Each process is told the broker's real address as it starts.
             pod_size = self._plan.job.groups.min_size
             federation.create("mqtt://127.0.0.1", chunk_bytes=chunk_bytes, pod_size=pod_size)
-        sites = {name: Site(self.folder(name)) for name in self._plan.sites}
+        sites = {name: SiteFolder(self.folder(name)) for name in self._plan.sites}
         for name, site in sites.items():
             arguments = name, self._plan.sites[name].expanduser(), self._plan.trainer
             site.write_settings(*arguments) if site.exists else site.create(*arguments)

@@ -111,10 +111,10 @@ class Simulation:
     def learner_of(self, name: str) -> tuple[int, Learner]:
         """A site's sample count and its local training, for the baselines."""
         node = self.sites[name].node
-        membership = node.membership if node else None
-        if not (membership and membership.updates and membership.updates.learner):
+        participation = node.participation if node else None
+        if not (participation and participation.updates and participation.updates.learner):
             raise FedqError(f"{name} never began to train, so it cannot be compared.")
-        return membership.updates.progress.samples or 1, membership.updates.learner
+        return participation.updates.progress.samples or 1, participation.updates.learner
 
     def _process(self, spec: SiteSpec, build: Callable[[Host], N], name: str) -> Process[N]:
         chance, faults = self.scenario.chance("process", name), self.scenario.faults
@@ -174,9 +174,9 @@ class Simulation:
     # What the processes report
 
     def on_step(self, party: str, event: Event | None, effects: Effects) -> None:
-        for note in effects.notes:
-            if note.level == "error":
-                self.history.errors[party] = note.fields["cause"]
+        for entry in effects.logged:
+            if entry.level == "error":
+                self.history.errors[party] = entry.fields["cause"]
         if self._hooks.on_step:
             self._hooks.on_step(self.clock.now, party, event, effects)
 

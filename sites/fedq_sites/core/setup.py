@@ -35,7 +35,7 @@ class Grant:
     release_again: bool = False
 
 
-class Policy(Protocol):
+class Gatekeeper(Protocol):
     """Asked, off the event loop, each time that a job is opened."""
 
     def admit(self, request: JobRequest) -> Grant:
@@ -54,7 +54,7 @@ class SiteSetup:
     data: Path
     # Each job gets a folder in here, for what stays at the site.
     jobs_folder: Path
-    policy: Policy
+    policy: Gatekeeper
     trainer: Callable[[Path], Trainer] | None = None
     # Names the privacy ledger. It is not a hash of the data: one more row is no fresh budget.
     dataset: str = "default"

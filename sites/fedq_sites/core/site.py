@@ -12,7 +12,7 @@ from fedq.protocol.link import Link
 from fedq.protocol.messages import Brief, Signed, Status, Terms, decode
 from fedq.protocol.node import Ending, Host, Node
 from fedq_sites.core.ledger import PrivacyLedger
-from fedq_sites.core.membership import Membership
+from fedq_sites.core.participation import Participation
 from fedq_sites.core.seat import Seat, job_prefix
 from fedq_sites.core.setup import SiteSetup
 
@@ -29,7 +29,7 @@ class Site(Node):
         self.subscription = topics.downlink(roster.federation, setup.name)
         self.link = Link(host, setup.identity, roster.aggregator, chunk_bytes, calls=True)
         self.ledger = PrivacyLedger(host, setup)
-        self.membership: Membership | None = None
+        self.participation: Participation | None = None
         self._topic = topics.uplink(roster.federation, setup.name)
         self._aggregator_session = b""
         self._newest_roster = roster.revision
@@ -45,33 +45,33 @@ class Site(Node):
         self.link.receive(payload, self._on_brief)
 
     def advance(self) -> float:
-        membership, now = self.membership, self.host.now
+        participation, now = self.participation, self.host.now
         if self.connected:
             self.link.check_silence()
             self.host.publish(self._topic, self.link.packets(self._status))
-        if self.setup.one_job and membership and membership.over:
+        if self.setup.one_job and participation and participation.over:
             self._leave_by_s = min(self._leave_by_s, now + self.link.silence_s / 4)
             if self.link.settled or now >= self._leave_by_s:
-                self.ending = Ending(membership.seat.error)
+                self.ending = Ending(participation.seat.error)
         return min(self.link.wake_s if self.connected else math.inf, self._leave_by_s)
 
     def _status(self) -> Status:
-        return self.membership.status() if self.membership else Status()
+        return self.participation.status() if self.participation else Status()
 
     def _on_brief(self, raw: msgspec.Raw) -> None:
-        brief, membership = decode(raw, Brief), self.membership
+        brief, participation = decode(raw, Brief), self.participation
         restarted = self._aggregator_session != self.link.peer_session
         self._aggregator_session = self.link.peer_session
         self._newest_roster = brief.roster_revision
         caught_up = self._catch_up(brief.spending)
-        if membership is None or membership.seat.id != brief.job:
+        if participation is None or participation.seat.id != brief.job:
             if brief.terms is None:
                 return
-            membership = self._open(brief.terms.id, self._read_job(brief.terms))
-        elif caught_up or (restarted and membership.over and not self.setup.one_job):
+            participation = self._open(brief.terms.id, self._read_job(brief.terms))
+        elif caught_up or (restarted and participation.over and not self.setup.one_job):
             # The policy must see the true ledger; and a job that is run again gets another try.
-            membership = self._open(brief.job, membership.seat.job)
-        membership.on_brief(brief)
+            participation = self._open(brief.job, participation.seat.job)
+        participation.on_brief(brief)
 
     def _catch_up(self, spending: Signed | None) -> bool:
         if spending is None or spending == self.ledger.signed:
@@ -96,17 +96,17 @@ class Site(Node):
                 Rejected("unknown_job_settings_upgrade_fedq") if unreadable else rejection
             ) from None
 
-    def _open(self, job_id: bytes, job: Job) -> Membership:
-        if self.membership:
-            self.membership.seat.closed = True
+    def _open(self, job_id: bytes, job: Job) -> Participation:
+        if self.participation:
+            self.participation.seat.closed = True
         self._prune_jobs(job_id)
         self.link.forget_all()
         self.link.silence_s = max(job.timing.silence_s, _LEAST_SILENCE_S)
         self.link.restate()
-        self.membership = Membership(
+        self.participation = Participation(
             Seat(self.host, self.setup, self.link, self.ledger, job, job_id)
         )
-        return self.membership
+        return self.participation
 
     def _prune_jobs(self, newest: bytes) -> None:
         """A job that was stopped, or that ended while we were away, leaves its updates behind."""
@@ -128,14 +128,14 @@ class Site(Node):
             "charges": self.ledger.spent_apart_from(""),
             "job": None,
         }
-        if membership := self.membership:
-            seat, updates = membership.seat, membership.updates
+        if participation := self.participation:
+            seat, updates = participation.seat, participation.updates
             view["job"] = {
                 "id": seat.id.hex(),
                 "settings": seat.job,
-                "folder": str(membership.folder),
-                "state": "finished" if membership.finished else membership.state,
-                "why": str(seat.error or membership.awaiting or ""),
+                "folder": str(participation.folder),
+                "state": "finished" if participation.finished else participation.state,
+                "why": str(seat.error or participation.awaiting or ""),
                 "training": bool(updates and updates.busy),
                 "offered": updates.progress.sequence if updates else 0,
                 "landed": updates.progress.landed if updates else 0,

@@ -15,7 +15,7 @@ from fedq.errors import BrokenInvariantError, FedqError
 from fedq.job import parse_job
 from fedq.protocol import topics
 from fedq.protocol.messages import decode
-from fedq.provisioning.federation import AGGREGATOR, Federation
+from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.runtime.endpoint import parse_address
 from fedq.runtime.store import Store
 from fedq.tasks.model import load
@@ -59,7 +59,7 @@ def watch(folder: Path) -> Sighting:
         hold.touch()
     plan = Plan(parse_job(JOB), paths, f"{trainer.__file__}:{trainer.HeldConstant.__name__}")
     with LocalFederation(plan, folder / "out") as federation, _listening(federation.url) as packets:
-        keys = Federation(federation.workspace.folder(AGGREGATOR))
+        keys = FederationFolder(federation.workspace.folder(AGGREGATOR))
         uploads, carriers = Uploads(keys.identity, keys.membership().rosters[-1]), {}
 
         def uploaded(*sites: str) -> bool:

@@ -41,7 +41,7 @@ class _Notary:
         verify(key, "statement", self.seat.id + body, signature)
 
 
-class Membership:
+class Participation:
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
         self.updates: Updates | None = None
