@@ -20,6 +20,7 @@ from fedq_aggregator.core.setup import AggregatorSetup
 from fedq_aggregator.journal import Journal
 from fedq_aggregator.results import LOGS, Results
 
+_STATUS_EVERY_S = 0.5  # Progress bars follow it.
 _EXPORT_EVERY_S = 2.0
 # Writing the newest model may take about this share of the time.
 _EXPORT_SHARE = 0.02
@@ -50,7 +51,7 @@ async def serve_aggregator(
     with Store(out / "state") as store:
         kind = Journal if journal else Aggregator
         node = kind(setup, Host(store, os.urandom, now_s()), endpoint.chunk_bytes)
-        outputs, federation = Outputs(out, LOGS), setup.roster.federation
+        outputs, federation = Outputs(out, LOGS, _STATUS_EVERY_S), setup.roster.federation
         shell = make_shell(node, store, outputs, endpoint, federation, "aggregator")
         exporter = _Exporter(node, shell, out, spending_file)
         try:

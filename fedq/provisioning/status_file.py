@@ -7,7 +7,7 @@ from typing import Any
 from fedq.protocol.identity import Roster
 from fedq.provisioning.documents import fingerprint
 from fedq.provisioning.files import read_document
-from fedq.runtime.exports import STATUS_EVERY_S
+from fedq.runtime.exports import STATUS_LIFE_S
 
 Status = dict[str, Any]
 # Any reconnection drops a few of these.
@@ -20,7 +20,7 @@ def read_status(folder: Path) -> Status:
     if not path.exists():
         return {"running": False}
     status: Status = read_document(path, dict, "a status file")
-    status["running"] &= time.time() - status["updated_s"] < 10 * STATUS_EVERY_S
+    status["running"] &= time.time() - status["updated_s"] < STATUS_LIFE_S
     return status
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 STATUS_VERSION = 1
-# A status file that is several times older than this belongs to a process that has died.
-STATUS_EVERY_S = 0.5
+# A status file that is older than this belongs to a process that has died.
+STATUS_LIFE_S = 6.0
 
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:

@@ -17,7 +17,7 @@ from fedq.protocol.node import Commit, Effects, Event, Finished, Node, Work
 from fedq.runtime.allocator import reuse_freed_memory
 from fedq.runtime.connection import Connection
 from fedq.runtime.endpoint import Endpoint
-from fedq.runtime.exports import STATUS_EVERY_S, rewrite_log, set_aside_if_ahead, write_status
+from fedq.runtime.exports import STATUS_LIFE_S, rewrite_log, set_aside_if_ahead, write_status
 from fedq.runtime.inbox import Inbox
 from fedq.runtime.store import Store
 from fedq.runtime.worker import Worker
@@ -39,6 +39,7 @@ class Outputs:
     # Gets status.json, and a .jsonl file for each of `logs`.
     folder: Path
     logs: tuple[str, ...]
+    status_every_s: float = STATUS_LIFE_S / 3
 
 
 class Shell:
@@ -180,7 +181,7 @@ class Shell:
     async def _report(self) -> None:
         while True:
             self._write_status(running=True)
-            await asyncio.sleep(STATUS_EVERY_S)
+            await asyncio.sleep(self._outputs.status_every_s)
 
     def _write_status(self, *, running: bool) -> None:
         began_s = self._node.host.now = now_s()
