@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedq.contract import Charge, Trainer, Weights
     from fedq.errors import FedqError
+    from fedq.invoke import command
     from fedq.tasks.model import Model, load
     from fedq_aggregator.report import write_report
     from fedq_scenarios.api import replay_run, run_scenario
@@ -20,6 +21,7 @@ __all__ = [
     "Model",
     "Trainer",
     "Weights",
+    "command",
     "load",
     "replay_run",
     "run",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "fedq.contract": ("Charge", "Trainer", "Weights"),
     "fedq.errors": ("FedqError",),
+    "fedq.invoke": ("command",),
     "fedq.tasks.model": ("Model", "load"),
     "fedq_aggregator.report": ("write_report",),
     "fedq_scenarios.api": ("replay_run", "run_scenario"),

@@ -18,7 +18,7 @@ def privacy(
     delta: Annotated[float, typer.Option(help="δ of (ε, δ)-differential privacy.")] = 1e-5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Find the ε that DP-SGD spends, or the noise that a budget needs.
+    """Find the ε of DP-SGD, or the noise that a budget needs.
 
     \b
     Examples:

@@ -22,7 +22,7 @@ def predict(
         typer.Option(metavar="COLUMN", help="Print this column of DATA too. It can be repeated."),
     ] = None,
 ) -> None:
-    """Apply a trained model to a table, and print a CSV row for each of its rows.
+    """Print a trained model's prediction for each row of a table.
 
     Example: fedq predict results patients.csv --keep patient_id > predictions.csv
     """
@@ -41,7 +41,9 @@ def score_file(
         typer.Option(metavar="FOLDER", help="Name variants and alleles as this genotype set does."),
     ] = None,
 ) -> None:
-    """Print a polygenic model's weights for `plink2 --score FILE header`.
+    """Print a polygenic model's weights.
+
+    They are for `plink2 --score FILE header`.
 
     Example: fedq score-file results > weights.tsv
     """

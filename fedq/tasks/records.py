@@ -9,8 +9,7 @@ import structlog
 from numpy.typing import NDArray
 
 from fedq.errors import FedqError
-from fedq.job import Job
-from fedq.job import table_task as table_task
+from fedq.job import Job, table_task
 from fedq.names import name_key
 from fedq.tasks.holdout import held_out
 from fedq.tasks.levels import OTHER, are_levels, is_serial, level_key

@@ -34,3 +34,12 @@ def test_help_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in said.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "msgspec", "structlog", "rich", "asyncio", "cryptography"}
+
+
+def test_no_summary_is_cut_short():
+    assert (
+        "..."
+        not in subprocess.check_output(
+            [sys.executable, "-m", "fedq", "--help"], text=True
+        ).partition("Commands:")[2]
+    )

@@ -15,7 +15,7 @@ from paho.mqtt import client as paho
 
 from fedq.job import read_job
 from fedq.protocol.sealing import MAX_PACKET_BYTES, WIRE_VERSION
-from fedq.runtime.connection import TOPIC_BYTES
+from fedq.runtime.inbox import TOPIC_BYTES
 from fedq_broker.local import LocalBroker
 from fedq_scenarios.local.workspace import Plan, Workspace
 

@@ -282,7 +282,7 @@ def test_a_script_needs_no_main_guard():
 
 def test_no_process_is_forked_after_polars_has_started_its_threads():
     private = parse_job({"task": {"kind": "custom"}})
-    imports = ", ".join(["sys", "fedq_scenarios.live.child", *shared_imports(private)])
+    imports = ", ".join(["sys", "fedq_scenarios.live.child", *shared_imports(private, [])])
     subprocess.check_call(
         [sys.executable, "-c", f"import {imports}; exit('polars' in sys.modules)"]
     )

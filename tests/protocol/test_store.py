@@ -7,6 +7,7 @@ import pytest
 
 from fedq.errors import FedqError
 from fedq.protocol.node import Commit
+from fedq.runtime.exports import set_aside_if_ahead
 from fedq.runtime.store import Store
 
 LARGE = np.arange(100_000, dtype=np.float32)
@@ -38,6 +39,7 @@ def test_dying_between_two_writes_leaves_the_last_commit_whole(tmp_path, writes_
 import os, sys, numpy as np
 from pathlib import Path
 from fedq.protocol.node import Commit
+from fedq.runtime.exports import set_aside_if_ahead
 from fedq.runtime.store import Store
 
 store = Store(Path(sys.argv[1]))
@@ -78,3 +80,12 @@ def test_a_folder_in_use_or_from_a_newer_release_is_refused(tmp_path):
     database.close()
     with pytest.raises(FedqError, match="newer fedq"):
         Store(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "kept"), [(b"1\n", 0), (b"1\n2", 0), (b"1\n2\n3\n", 1), (b"9\n", 1)]
+)
+def test_a_log_is_set_aside_only_if_the_state_lacks_some_of_it(tmp_path, on_disk, kept):
+    (path := tmp_path / "audit.jsonl").write_bytes(on_disk)
+    set_aside_if_ahead(path, iter([b"1\n", b"2\n"]))
+    assert [each.read_bytes() for each in tmp_path.glob("audit-until-*.jsonl")] == [on_disk] * kept

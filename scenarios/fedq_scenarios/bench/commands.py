@@ -15,8 +15,8 @@ app.add_typer(
     help="Time fedq, beside a peer in the same run.\n\nExample: fedq bench updates",
 )
 
-Sites = Annotated[int, typer.Option(min=3, max=1000)]
-Amount = Annotated[int, typer.Option(min=1)]
+Sites = Annotated[int, typer.Option(min=3, max=1000, help="Each is a process.")]
+Variants = Annotated[int, typer.Option(min=1, help="In each site's file.")]
 
 
 def _show(figures: dict[str, Any]) -> None:
@@ -27,8 +27,8 @@ def _show(figures: dict[str, Any]) -> None:
 @bench.command()
 def updates(
     sites: Sites = 10,
-    parameters: Amount = 1_000_000,
-    bits: Literal["32", "16", "8"] = "32",
+    parameters: Annotated[int, typer.Option(min=1, help="In the model.")] = 1_000_000,
+    bits: Annotated[Literal["32", "16", "8"], typer.Option(help="As groups.bits.")] = "32",
     passes: Annotated[int | None, typer.Option(min=3, help="Updates from each site.")] = None,
     flower: Annotated[
         Path | None, typer.Option(metavar="PYTHON", help="A Python that has flwr, to time it too.")
@@ -58,7 +58,7 @@ def updates(
 
 
 @bench.command()
-def meta(sites: Sites = 5, variants: Amount = 1_000_000) -> None:
+def meta(sites: Sites = 5, variants: Variants = 1_000_000) -> None:
     """A whole meta-analysis, beside PLINK 1.9's.
 
     Example: fedq bench meta --sites 5 --variants 1000000
@@ -71,9 +71,9 @@ def meta(sites: Sites = 5, variants: Amount = 1_000_000) -> None:
 
 @bench.command()
 def regression(
-    model: Literal["linear", "logistic"] = "linear",
-    samples: Amount = 10_000,
-    variants: Amount = 50_000,
+    model: Annotated[Literal["linear", "logistic"], typer.Option(help="Of the trait.")] = "linear",
+    samples: Annotated[int, typer.Option(min=1, help="Over all sites.")] = 10_000,
+    variants: Variants = 50_000,
 ) -> None:
     """A whole pooled GWAS over three sites, beside plink2's on the pooled genotypes.
 
@@ -86,7 +86,11 @@ def regression(
 
 
 @bench.command("dp-sgd")
-def dp_sgd(rows: Amount = 20_000, features: Amount = 1000, batch: Amount = 256) -> None:
+def dp_sgd(
+    rows: Annotated[int, typer.Option(min=1, help="In the table.")] = 20_000,
+    features: Annotated[int, typer.Option(min=1, help="In each row.")] = 1000,
+    batch: Annotated[int, typer.Option(min=1, help="Rows in a step, on average.")] = 256,
+) -> None:
     """An epoch of private logistic regression, beside Opacus's.
 
     Example: fedq bench dp-sgd --rows 20000 --features 1000

@@ -40,7 +40,8 @@ def measure(sites: int, parameters: int, bits: int, passes: int, folder: Path) -
     busy: list[tuple[float, dict[str, float]]] = []
 
     def sample(status: dict[str, Any]) -> None:
-        if busy and time.monotonic() - busy[-1][0] < sites / 100:
+        # Seldom, since it takes its time from the same cores.
+        if busy and time.monotonic() - busy[-1][0] < sites / 25:
             return
         for name, pid in federation.pids.items():
             peaks[name] = max(peaks.get(name, 0), usage.peak_mb(pid))

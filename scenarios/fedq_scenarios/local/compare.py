@@ -18,7 +18,9 @@ def compare(
     site: Sites,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets the run and comparison.json.")],
 ) -> None:
-    """Run a job here, and set its model beside local, personalised and pooled ones.
+    """Set a job's model beside local, personalised and pooled ones.
+
+    The job runs on this machine.
 
     All are scored on held-out rows: a third, unless the job sets evaluation.holdout.
 
@@ -26,11 +28,10 @@ def compare(
     """
     from msgspec.structs import replace
 
-    from fedq.job import read_job
+    from fedq.job import read_job, table_task
     from fedq.runtime.exports import write_json
     from fedq.tasks import comparison
     from fedq.tasks.model import load
-    from fedq.tasks.records import table_task
     from fedq.tasks.schema import FORMAT
     from fedq_scenarios.local import api
 

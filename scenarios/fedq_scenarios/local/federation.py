@@ -34,6 +34,8 @@ from fedq_scenarios.out_folder import holding
 log = structlog.get_logger()
 
 MOST_RESTARTS = 3
+# It takes half a second to import, and a table that fits in one batch does without it.
+_ACCOUNTANT, _ONE_BATCH_BYTES = "fedq.privacy.prv", 64 << 10
 _POLL_S = 0.1
 # How long sites get to exit by themselves; and one that has failed, to leave word of why.
 _PARTING_S, _LAST_WORD_S = 1.5, 10.0
@@ -92,7 +94,7 @@ class LocalFederation:
                 stack.callback(self.broker.kill)
             self._nursery = self._given_nursery or Nursery(len(self.plan.sites))
             stack.callback(self._nursery.close)
-            self._nursery.preload(shared_imports(self.plan.job))
+            self._nursery.preload(shared_imports(self.plan.job, self.plan.sites.values()))
             self.workspace.prepare(self._chunk_bytes)
             (out / "status.json").unlink(missing_ok=True)
             self.start(BROKER) if self.broker else self._reach_broker()
@@ -235,7 +237,9 @@ class LocalFederation:
             self._attend(left_s)
 
 
-def shared_imports(job: Job) -> list[str]:
-    """What the nursery imports once, so that no child has to."""
-    modules = ["fedq.tasks.custom"] if job.kind == "custom" else []
-    return [*modules, "fedq.privacy.prv"] if job.private else modules
+def shared_imports(job: Job, data: Iterable[Path]) -> list[str]:
+    """What the nursery imports once, so that no child has to. A wrong guess costs only time."""
+    if job.kind == "custom":
+        return ["fedq.tasks.custom", *([_ACCOUNTANT] if job.private else [])]
+    large = any(path.is_dir() or path.stat().st_size > _ONE_BATCH_BYTES for path in data)
+    return [_ACCOUNTANT] if job.private and (large or job.training.batch_size) else []
