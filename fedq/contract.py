@@ -12,19 +12,38 @@ one at a time, and after a restart a new participant may be asked any question f
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from fedq.errors import Rejected
+
 if TYPE_CHECKING:
     from fedq.job import Job
 
+T = TypeVar("T")
 Weights = dict[str, NDArray[Any]]
 
 MAX_DESCRIPTION_BYTES = 64 << 10
 MAX_TRANSFER_BYTES = 8 << 30
+
+# The protocol's reasons for declining an exact sum that could be subtracted from an earlier one.
+RELEASED_ELSEWHERE = "already_released_to_other_sites"
+RELEASES_FORGOTTEN = "restored_backup_may_have_released_to_other_sites"
+RELEASE_AGAIN = (
+    "If that is acceptable, run the job again, and have the operators there approve "
+    "it with `fedq site approve --release-again`."
+)
+
+
+def decode(raw: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
+    """MessagePack from a peer."""
+    try:
+        return msgspec.msgpack.decode(raw, type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        raise Rejected("malformed") from None
 
 
 class Trainer(Protocol):

@@ -9,11 +9,10 @@ import msgspec
 import numpy as np
 from safetensors.numpy import save_file
 
-from fedq.contract import Charge, Findings
+from fedq.contract import Charge, Findings, decode
 from fedq.errors import FedqError
 from fedq.job import Job
 from fedq.protocol.layout import Layout, Setup
-from fedq.protocol.messages import decode
 from fedq.protocol.node import Array, Stored
 from fedq.runtime.exports import replace_file, write_json
 from fedq_aggregator.core.aggregator import Aggregator

@@ -9,9 +9,8 @@ from pathlib import Path
 import msgspec
 from xxhash import xxh3_128
 
-from fedq.contract import SiteContext
+from fedq.contract import RELEASED_ELSEWHERE, RELEASES_FORGOTTEN, SiteContext, decode
 from fedq.errors import FedqError, Rejected
-from fedq.gwas.wire import decode
 
 FORMAT = 1
 # A site's reasons for declining a sum that would subtract from an earlier one, in words.
@@ -19,14 +18,12 @@ HOLDERS, DATA = "holders_changed", "released_data_changed"
 CORRECTION, SITE_COVARIATES = "genomic_control_changed", "site_covariates_changed"
 CHANGES = {
     HOLDERS: "other sites",
+    RELEASED_ELSEWHERE: "other sites",
+    RELEASES_FORGOTTEN: "sites that a restored backup has forgotten",
     DATA: "other data",
     CORRECTION: "another genomic control",
     SITE_COVARIATES: "other site covariates",
 }
-RELEASE_AGAIN = (
-    "If that is acceptable, run the job again, and have the operators there approve "
-    "it with `fedq site approve --release-again`."
-)
 _STAMP_BYTES = 16
 
 

@@ -1,6 +1,6 @@
 """Reading what a peer sent. Whatever does not fit is `Rejected`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,19 +9,10 @@ from numpy.typing import NDArray
 from fedq.errors import Rejected
 from fedq.gwas.variants import MAX_VARIANTS, Mask
 
-T = TypeVar("T")
-
 
 class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self, order="deterministic")
-
-
-def decode(body: bytes | memoryview, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(body, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise Rejected("malformed") from None
 
 
 def array(raw: bytes | memoryview, dtype: str, size: int | None = None) -> NDArray[Any]:

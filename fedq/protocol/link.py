@@ -13,10 +13,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from fedq.contract import decode
 from fedq.errors import FedqError, Rejected
 from fedq.job import Timing
 from fedq.protocol.identity import Identity
-from fedq.protocol.messages import Id, Message, Natural, Word, decode, encode
+from fedq.protocol.messages import Id, Message, Natural, Word, encode
 from fedq.protocol.node import Host
 from fedq.protocol.sealing import Sealer
 from fedq.protocol.transfer import BLOCK_BYTES, MAX_WINDOW_BYTES, Sender, Sink, Source

@@ -13,12 +13,11 @@ import msgspec
 from blake3 import blake3
 from msgspec import Meta
 
-from fedq.contract import MAX_TRANSFER_BYTES, Charge, Profile
+from fedq.contract import MAX_TRANSFER_BYTES, Charge, Profile, decode
 from fedq.errors import Rejected
 from fedq.protocol.identity import Identity, Key, agree, digest, verify
 from fedq.protocol.node import Array
 
-T = TypeVar("T")
 B = TypeVar("B", bound="Signable")
 O = TypeVar("O", bound="Offer")  # noqa: E741
 
@@ -35,13 +34,6 @@ Reason = Annotated[str, Meta(max_length=200, pattern=r"^[ -~]*\Z")]
 Range = Annotated[float, Meta(ge=1e-20, le=1e33)]
 
 encode = msgspec.msgpack.encode
-
-
-def decode(raw: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(raw, type=kind)
-    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
-        raise Rejected("malformed") from None
 
 
 def content_hash(content: bytes | Array) -> bytes:

@@ -1,11 +1,10 @@
 """What a built-in task's site and study tell each other, apart from probes."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
-from fedq.errors import Rejected
 from fedq.names import name_key
 from fedq.settings import Positive
 from fedq.tasks.budget import MIN_CLIP
@@ -13,8 +12,6 @@ from fedq.tasks.collinear import Stretch
 from fedq.tasks.panel import GENOTYPES
 from fedq.tasks.schema import Column, Schema
 from fedq.tasks.settings import Names, TableTask
-
-T = TypeVar("T")
 
 # 2 adds the class `OTHER`, `Products`, and further surveys of the target.
 REVISION = 2
@@ -59,10 +56,3 @@ def roles(task: TableTask, features: tuple[str, ...]) -> dict[str, Role]:
     elif not task.stated_labels:
         found[name_key(task.target)] = "label"
     return found
-
-
-def decode(payload: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.msgpack.decode(payload, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        raise Rejected("malformed") from None

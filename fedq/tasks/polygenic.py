@@ -7,10 +7,9 @@ from collections.abc import Generator, Mapping
 import msgspec
 import numpy as np
 
-from fedq.contract import Outcome, Question, Statements, Sum
+from fedq.contract import Outcome, Question, Statements, Sum, decode
 from fedq.errors import FedqError, Rejected
 from fedq.tasks.budget import Budget
-from fedq.tasks.messages import decode
 from fedq.tasks.network import Floats
 from fedq.tasks.panel import EXACT_COPIES, LIST_VARIANTS, NOISED_COPIES, CopiesAsked, Listing, Panel
 from fedq.tasks.preparation import Preparer, unanswered

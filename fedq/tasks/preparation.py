@@ -8,7 +8,15 @@ import msgspec
 import numpy as np
 import structlog
 
-from fedq.contract import Outcome, Question, Sum, Unanswered
+from fedq.contract import (
+    RELEASE_AGAIN,
+    RELEASED_ELSEWHERE,
+    RELEASES_FORGOTTEN,
+    Outcome,
+    Question,
+    Sum,
+    Unanswered,
+)
 from fedq.errors import FedqError
 from fedq.job import Job, table_task
 from fedq.names import name_key
@@ -156,7 +164,8 @@ def _parts(outcome: Sum, asked: Sequence[ExactProbe | NoisedProbe]) -> list[exac
 def unanswered(outcome: Outcome, purpose: str) -> FedqError:
     missing = outcome.missing if isinstance(outcome, Unanswered) else {}
     reasons = ", ".join(f"{site} ({reason})" for site, reason in missing.items())
+    held_back = {RELEASED_ELSEWHERE, RELEASES_FORGOTTEN} & set(missing.values())
     return FedqError(
         f"Too few sites were able to {purpose}: {reasons}.",
-        "See those sites' logs, and start the job again.",
+        RELEASE_AGAIN if held_back else "See those sites' logs, and start the job again.",
     )

@@ -13,6 +13,7 @@ from fedq.contract import (
     Profile,
     SiteContext,
     Statement,
+    decode,
 )
 from fedq.errors import FedqError, Rejected
 from fedq.job import table_task
@@ -21,7 +22,7 @@ from fedq.protocol.identity import digest
 from fedq.tasks import probes
 from fedq.tasks.budget import Budget
 from fedq.tasks.evaluation import EVALUATE, Exam
-from fedq.tasks.messages import REVISION, Description, Preparation, decode, roles
+from fedq.tasks.messages import REVISION, Description, Preparation, roles
 from fedq.tasks.network import Examples, Floats
 from fedq.tasks.panel import (
     EXACT_COPIES,

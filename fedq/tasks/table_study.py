@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
-from fedq.contract import Outcome, Profile, Question, Start, Study, StudyContext, Weights
+from fedq.contract import Outcome, Profile, Question, Start, Study, StudyContext, Weights, decode
 from fedq.errors import FedqError, Rejected
 from fedq.job import Job, table_task
 from fedq.names import name_key
@@ -14,7 +14,7 @@ from fedq.tasks.budget import Budget
 from fedq.tasks.collinear import Stretch
 from fedq.tasks.evaluation import Evaluator
 from fedq.tasks.levels import OTHER, level_key, spelling
-from fedq.tasks.messages import Description, Preparation, decode, roles
+from fedq.tasks.messages import Description, Preparation, roles
 from fedq.tasks.model import parse_model
 from fedq.tasks.network import initial_weights
 from fedq.tasks.panel import GENOTYPES

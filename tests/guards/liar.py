@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 from msgspec.structs import replace
 
+from fedq.contract import decode
 from fedq.protocol import topics
 from fedq.protocol.encoding import Grid
 from fedq.protocol.layout import Layout, Setup
@@ -19,7 +20,6 @@ from fedq.protocol.messages import (
     Status,
     Terms,
     Ticket,
-    decode,
     encode,
     model_stream,
     stream_name,

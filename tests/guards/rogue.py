@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 from msgspec.structs import replace
 
+from fedq.contract import decode
 from fedq.errors import Rejected
 from fedq.protocol import topics
 from fedq.protocol.link import Header
@@ -19,7 +20,6 @@ from fedq.protocol.messages import (
     Terms,
     Ticket,
     UpdateOffer,
-    decode,
     encode,
 )
 from fedq.protocol.sealing import Sealer

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from fedq.job import parse_job
-from fedq_scenarios.genotyped import draw, snps, write_cohorts
+from fedq_scenarios.generated.genotypes import draw, snps, write_cohorts
 from support.plain import PlainFederation
 
 

@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace as amend
 from numpy.testing import assert_allclose
 
-from fedq.contract import StudyContext, Unanswered
+from fedq.contract import StudyContext, Unanswered, decode
 from fedq.errors import FedqError, Rejected
 from fedq.gwas.census.lists import Census
 from fedq.gwas.meta.sums import FIXED
 from fedq.gwas.regression import data as regression_data
 from fedq.gwas.regression.steps import META, Matrix, Request
-from fedq.gwas.wire import decode, pack_bits
+from fedq.gwas.wire import pack_bits
 from fedq.kinds import open_participant, open_study
-from fedq_scenarios.genotyped import MISSING
+from fedq_scenarios.generated.genotypes import MISSING
 
 LOGISTIC = {"trait": "ill", "model": "logistic", "covariates": ["age"]}
 

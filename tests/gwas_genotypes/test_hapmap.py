@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fedq.gwas.genotypes.sets import open_genotypes
-from fedq_scenarios.genotyped import MISSING
+from fedq_scenarios.generated.genotypes import MISSING
 
 PCS = [f"PC{number}" for number in range(1, 6)]
 # PLINK prints six digits.

@@ -14,7 +14,7 @@ from scipy import stats
 from fedq.errors import FedqError
 from fedq.gwas.regression import steps as regression_steps
 from fedq.gwas.significance import t_neg_log_10_p
-from fedq_scenarios.genotyped import MISSING, draw, lose_calls, write_cohorts
+from fedq_scenarios.generated.genotypes import MISSING, draw, lose_calls, write_cohorts
 
 MODELS = pytest.mark.parametrize(("model", "trait"), [("linear", "y"), ("logistic", "ill")])
 

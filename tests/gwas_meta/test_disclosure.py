@@ -7,12 +7,12 @@ import polars as pl
 import pytest
 from msgspec.structs import replace as edit
 
-from fedq.contract import StudyContext, Unanswered
+from fedq.contract import StudyContext, Unanswered, decode
 from fedq.errors import FedqError, Rejected
 from fedq.gwas.census.holders import VOTE_BITS, VOTES_BITS
 from fedq.gwas.census.lists import Census, Listing
 from fedq.gwas.meta.sums import FIXED, RANDOM, Layout, Request
-from fedq.gwas.wire import decode, pack_bits
+from fedq.gwas.wire import pack_bits
 from fedq.kinds import open_participant, open_study
 
 ALL = pack_bits(np.ones(40, bool))

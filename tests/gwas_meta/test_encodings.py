@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from fedq.contract import decode
 from fedq.errors import Rejected
 from fedq.gwas.census.lists import KeyList, Names
 from fedq.gwas.fixed_point import Scale
 from fedq.gwas.significance import chi2_neg_log_10_p
-from fedq.gwas.wire import decode
 
 
 @given(

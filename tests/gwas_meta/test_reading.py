@@ -94,7 +94,7 @@ def quoted(text):
         CLEAN.replace("rs1", "1,rs1").replace("rs2", "2,rs2"),
         quoted(CLEAN),
         quoted(CLEAN).replace(",", " "),
-        gzip.compress(CLEAN.encode()[:50]) + gzip.compress(CLEAN.encode()[50:]),
+        gzip.compress(CLEAN.encode()[:50], mtime=0) + gzip.compress(CLEAN.encode()[50:], mtime=0),
     ],
 )
 def test_a_file_as_people_save_it(read, saved):
@@ -172,7 +172,7 @@ def test_an_indel_is_known_by_its_reference_allele(read):
         ("SNP A1 A2 BETA SE P\nrs1 A C 1 1", "6 fields, but the rows have 5"),
         ("#CHROM POS ID REF ALT QUAL FILTER INFO FORMAT s\n1 9 . A C . . . GT 0/1", "no ES"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-12], "unfinished gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "unfinished gzip"),
         pytest.param("x" * (2 << 20), "line over the limit", id="long line"),
     ],
 )

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedq.contract import decode
 from fedq.errors import FedqError, Rejected
 from fedq.protocol.identity import Identity
 from fedq.protocol.link import Link
-from fedq.protocol.messages import Status, decode
+from fedq.protocol.messages import Status
 from fedq.protocol.node import Host
 from fedq.protocol.sealing import MAX_PACKET_BYTES
 from fedq.protocol.transfer import Sink, Source

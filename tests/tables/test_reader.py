@@ -65,7 +65,7 @@ def test_every_ordinary_form_reads_alike(tmp_path, form):
 
 
 def test_gzip_and_parquet_are_known_by_their_contents(tmp_path):
-    assert_clean(read(tmp_path, gzip.compress(FORMS["decimal commas"].encode())))
+    assert_clean(read(tmp_path, gzip.compress(FORMS["decimal commas"].encode(), mtime=0)))
     buffer = io.BytesIO()
     pl.DataFrame(ROWS, ["id", "age", "chol", "sick"], orient="row").write_parquet(buffer)
     assert_clean(read(tmp_path, buffer.getvalue()))
@@ -116,7 +116,7 @@ def test_another_column_settles_an_ambiguous_mark(tmp_path):
         ("a,b\n1,2\ninf,3\n", "row 3, column `a`: the number is infinite"),
         ("b,c\n1,2\n", "has no column `a`"),
         ("a,b\n1,é\n".encode("latin-1"), "not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged gzip"),
         (b"PAR1 and no more PAR1", "damaged Parquet"),
     ],
 )

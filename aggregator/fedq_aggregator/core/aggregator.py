@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
+from fedq.contract import decode
 from fedq.errors import FedqError, Rejected
 from fedq.job import Job
 from fedq.protocol import topics
 from fedq.protocol.link import SecondCopyError
-from fedq.protocol.messages import Brief, Signed, Spending, Status, Terms, decode, encode
+from fedq.protocol.messages import Brief, Signed, Spending, Status, Terms, encode
 from fedq.protocol.node import Host, Node
 from fedq.protocol.transfer import MAX_WINDOW_BYTES
 from fedq_aggregator.core.course import Course

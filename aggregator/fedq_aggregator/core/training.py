@@ -4,10 +4,10 @@ import math
 
 import msgspec
 
-from fedq.contract import Start
+from fedq.contract import Start, decode
 from fedq.errors import FedqError
 from fedq.protocol.layout import Layout, Setup
-from fedq.protocol.messages import Parcel, Status, decode, encode, stream_name
+from fedq.protocol.messages import Parcel, Status, encode, stream_name
 from fedq.protocol.node import Ending
 from fedq.protocol.transfer import Source
 from fedq_aggregator.core.evaluation import Evaluation

@@ -10,16 +10,25 @@ import polars as pl
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from fedq.contract import Outcome, Question, Statements, StudyContext, Sum, Unanswered
+from fedq.contract import (
+    RELEASE_AGAIN,
+    Outcome,
+    Question,
+    Statements,
+    StudyContext,
+    Sum,
+    Unanswered,
+    decode,
+)
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census.labels import Spellings, find_clashes, gather_labels
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census, KeyList, Listing, Member, Palindromes
 from fedq.gwas.census.tally import Tally
 from fedq.gwas.faults import in_words
-from fedq.gwas.releases import CHANGES, RELEASE_AGAIN
+from fedq.gwas.releases import CHANGES
 from fedq.gwas.settings import SharedSettings
 from fedq.gwas.variants import Keys, Mask
-from fedq.gwas.wire import decode, pack_bits, unpack_bits
+from fedq.gwas.wire import pack_bits, unpack_bits
 from fedq.job import MAX_SUM_SITES
 
 T = TypeVar("T")

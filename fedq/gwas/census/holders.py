@@ -16,7 +16,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from fedq.contract import Contribution, SiteContext, Statement
+from fedq.contract import Contribution, SiteContext, Statement, decode
 from fedq.errors import Rejected
 from fedq.gwas.census.lists import (
     FREQUENCY,
@@ -32,7 +32,7 @@ from fedq.gwas.census.lists import (
 from fedq.gwas.census.tally import Tally
 from fedq.gwas.releases import HOLDERS, binding_note, encode_note, recall_note
 from fedq.gwas.variants import Floats, Mask, Rows, Variants
-from fedq.gwas.wire import decode, pack_bits, unpack_bits
+from fedq.gwas.wire import pack_bits, unpack_bits
 
 # Above this minor allele frequency, it does not tell which strand an A/T or C/G SNP is on.
 CLEAR_MAF = 0.4

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedq.contract import decode
 from fedq.errors import Rejected
 from fedq.gwas.census.lists import HELD, PALINDROMIC, UNCLEAR, Census, Member, Palindromes
 from fedq.gwas.variants import Keys, Mask, Rows
-from fedq.gwas.wire import decode, pack_bits, unpack_bits
+from fedq.gwas.wire import pack_bits, unpack_bits
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import structlog
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
+from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement, decode
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census.holders import VOTES_BITS, Holder, Share
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census
@@ -21,7 +21,7 @@ from fedq.gwas.settings import MetaTask, SharedSettings
 from fedq.gwas.sumstats.carriers import GIVE_N, Floors
 from fedq.gwas.sumstats.reader import read_sumstats
 from fedq.gwas.variants import Floats, Keys, Rows, blocks
-from fedq.gwas.wire import array, decode
+from fedq.gwas.wire import array
 
 # Small enough that a block's working arrays stay in the processor's cache.
 BLOCK_VARIANTS = 1 << 14

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from fedq.contract import Findings, Study, StudyContext
+from fedq.contract import Findings, Study, StudyContext, decode
 from fedq.errors import BrokenInvariantError
 from fedq.gwas.census.catalogue import Asking, Catalogue, MissingSitesError, conduct, reading_lists
 from fedq.gwas.census.holders import VOTES_BITS
@@ -29,7 +29,6 @@ from fedq.gwas.results import Slots, write_results
 from fedq.gwas.settings import MetaTask, SharedSettings
 from fedq.gwas.significance import chi2_neg_log_10_p, inflation, neg_log_10_p, p_values
 from fedq.gwas.variants import Floats, Rows, blocks
-from fedq.gwas.wire import decode
 
 
 def study(context: StudyContext) -> Study:

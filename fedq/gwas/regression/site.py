@@ -10,7 +10,7 @@ import polars as pl
 import structlog
 from blake3 import blake3
 
-from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement
+from fedq.contract import Charge, Contribution, Learner, Profile, SiteContext, Statement, decode
 from fedq.errors import BrokenInvariantError, FedqError, Rejected
 from fedq.gwas.census.holders import Holder, Share
 from fedq.gwas.census.lists import BY_NAME, VARIANTS, Census
@@ -27,7 +27,6 @@ from fedq.gwas.samples.history import History
 from fedq.gwas.settings import GwasTask
 from fedq.gwas.sumstats.carriers import Floors
 from fedq.gwas.variants import Floats, Mask
-from fedq.gwas.wire import decode
 from fedq.provisioning.files import write_file
 from fedq.tables import name_key
 

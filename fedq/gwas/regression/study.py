@@ -9,7 +9,16 @@ from typing import Any, TypeVar
 import numpy as np
 import polars as pl
 
-from fedq.contract import Findings, Outcome, Question, Statements, Study, StudyContext, Unanswered
+from fedq.contract import (
+    Findings,
+    Outcome,
+    Question,
+    Statements,
+    Study,
+    StudyContext,
+    Unanswered,
+    decode,
+)
 from fedq.errors import BrokenInvariantError, FedqError
 from fedq.gwas.census.catalogue import Asking, Catalogue, MissingSitesError, conduct, reading_lists
 from fedq.gwas.meta.study import meta_analysis
@@ -21,7 +30,6 @@ from fedq.gwas.results import Slots, write_results
 from fedq.gwas.settings import GwasTask
 from fedq.gwas.significance import neg_log_10_p, t_neg_log_10_p
 from fedq.gwas.variants import Floats
-from fedq.gwas.wire import decode
 
 Q = TypeVar("Q")
 A = TypeVar("A")

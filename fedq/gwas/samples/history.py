@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedq.contract import SiteContext
+from fedq.contract import SiteContext, decode
 from fedq.gwas.releases import encode_note, recall_note
 from fedq.gwas.variants import Mask
-from fedq.gwas.wire import Message, array, decode, pack_bits
+from fedq.gwas.wire import Message, array, pack_bits
 
 MIN_DIFFERENCE = 20
 _NOTE = "gwas/people"

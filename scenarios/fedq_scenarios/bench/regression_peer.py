@@ -9,7 +9,7 @@ import polars as pl
 
 from fedq_scenarios.bench.meta_peer import against, find_plink
 from fedq_scenarios.bench.usage import command_seconds
-from fedq_scenarios.genotyped import Copies, draw, lose_calls, snps, write_cohorts
+from fedq_scenarios.generated.genotypes import Copies, draw, lose_calls, snps, write_cohorts
 
 SITES = ("north", "south", "west")
 COVARIATES = tuple(f"c{number}" for number in range(10))

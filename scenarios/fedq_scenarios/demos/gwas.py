@@ -13,7 +13,7 @@ from fedq.gwas.samples.cohort import read_cohort
 from fedq.gwas.settings import GwasTask
 from fedq.gwas.significance import GENOME_WIDE, neg_log_10_p
 from fedq.settings import convert, read_toml
-from fedq_scenarios.genotyped import draw, lose_calls, snps, write_cohorts
+from fedq_scenarios.generated.genotypes import draw, lose_calls, snps, write_cohorts
 from fedq_scenarios.local import api
 
 COHORTS = {"east": 1800, "north": 2200, "south": 2000, "west": 1600}

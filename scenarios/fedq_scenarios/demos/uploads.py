@@ -4,13 +4,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from fedq.contract import decode
 from fedq.protocol import topics
 from fedq.protocol.encoding import Grid
 from fedq.protocol.identity import Identity, Roster
 from fedq.protocol.layout import Layout
 from fedq.protocol.link import Header
 from fedq.protocol.masks import MaskedSum
-from fedq.protocol.messages import Signed, Ticket, decode, stream_name
+from fedq.protocol.messages import Signed, Ticket, stream_name
 from fedq.protocol.node import Array
 from fedq.protocol.sealing import Sealer
 

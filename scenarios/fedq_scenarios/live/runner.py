@@ -7,9 +7,9 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
+from fedq.contract import decode
 from fedq.errors import FedqError, Rejected
 from fedq.protocol.link import Header
-from fedq.protocol.messages import decode
 from fedq.protocol.sealing import Sealer
 from fedq.provisioning.federation import FederationFolder
 from fedq.provisioning.files import write_document

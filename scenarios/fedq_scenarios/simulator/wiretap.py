@@ -4,19 +4,12 @@ from collections.abc import Mapping
 
 import msgspec
 
+from fedq.contract import decode
 from fedq.errors import BrokenInvariantError
 from fedq.job import Job
 from fedq.protocol.identity import Identity, Roster
 from fedq.protocol.link import Header
-from fedq.protocol.messages import (
-    Signed,
-    Spending,
-    Status,
-    Ticket,
-    UpdateOffer,
-    decode,
-    stream_name,
-)
+from fedq.protocol.messages import Signed, Spending, Status, Ticket, UpdateOffer, stream_name
 from fedq.protocol.node import Commit
 from fedq.protocol.sealing import Sealer
 from fedq.protocol.transfer import BLOCK_BYTES

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from fedq.contract import Learner, Participant, SiteContext
+from fedq.contract import Learner, Participant, SiteContext, decode
 from fedq.errors import FedqError, Rejected
 from fedq.kinds import open_participant
 from fedq.protocol.identity import verify
@@ -17,7 +17,6 @@ from fedq.protocol.messages import (
     SiteState,
     Status,
     content_hash,
-    decode,
     model_stream,
     stream_name,
 )

@@ -11,7 +11,13 @@ A sum's input cannot be redrawn, so its upload carries a self-mask beside the pa
 import msgspec
 import numpy as np
 
-from fedq.contract import Contribution, Participant, Statement
+from fedq.contract import (
+    RELEASED_ELSEWHERE,
+    RELEASES_FORGOTTEN,
+    Contribution,
+    Participant,
+    Statement,
+)
 from fedq.errors import Rejected
 from fedq.protocol.identity import digest
 from fedq.protocol.masks import Frame, Mask
@@ -211,9 +217,9 @@ class Reply:
         if seat.grant.release_again:
             return
         if earlier not in (None, members):
-            raise Rejected("already_released_to_other_sites")
+            raise Rejected(RELEASED_ELSEWHERE)
         if record.exact and seat.ledger.has_forgotten_releases(apart_from=seat.id.hex()):
-            raise Rejected("restored_backup_may_have_released_to_other_sites")
+            raise Rejected(RELEASES_FORGOTTEN)
 
     def _serve(self) -> None:
         record = self._record

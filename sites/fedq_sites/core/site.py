@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
+from fedq.contract import decode
 from fedq.errors import FedqError, Rejected
 from fedq.job import Job
 from fedq.protocol import topics
 from fedq.protocol.link import Link
-from fedq.protocol.messages import Brief, Signed, Status, Terms, decode
+from fedq.protocol.messages import Brief, Signed, Status, Terms
 from fedq.protocol.node import Ending, Host, Node
 from fedq_sites.core.ledger import PrivacyLedger
 from fedq_sites.core.participation import Participation

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedq.contract import Weights
+from fedq.contract import Weights, decode
 from fedq.errors import BrokenInvariantError
-from fedq.protocol.messages import Signed, decode
+from fedq.protocol.messages import Signed
 from fedq.protocol.node import Array, Effects, Event
 from fedq.tasks.network import Examples
 from fedq.tasks.schema import read_schema

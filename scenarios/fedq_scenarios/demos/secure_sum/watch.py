@@ -11,10 +11,10 @@ from pathlib import Path
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from fedq.contract import decode
 from fedq.errors import BrokenInvariantError, FedqError
 from fedq.job import parse_job
 from fedq.protocol import topics
-from fedq.protocol.messages import decode
 from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.runtime.endpoint import parse_address
 from fedq.runtime.store import Store
