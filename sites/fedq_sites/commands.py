@@ -154,4 +154,6 @@ def approve(
 def _agrees(question: str) -> bool:
     sys.stdout.flush()
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    if not (answer := sys.stdin.readline()):
+        print(file=sys.stderr)  # Nobody pressed Enter.
+    return answer.strip().lower() in ("y", "yes")

@@ -12,7 +12,7 @@ def test_a_federation_is_set_up_from_python(tmp_path):
     fedq.command("site", "init", site, "--name", "north", "--data", data)
     fedq.command("enroll", fed, site / "card.json")
     join = "site", "join", site, fed / "invitations" / "north.json"
-    with pytest.raises(fedq.FedqError, match="not agreed"):
+    with pytest.raises(fedq.FedqError, match="not accepted"):
         fedq.command(*join)
     fedq.command(*join, "--yes")
     assert json.loads(fedq.command("status", site, "--json"))["roster"]["sites"] == ["north"]

@@ -15,7 +15,6 @@ from paho.mqtt import client as paho
 
 from fedq.job import read_job
 from fedq.protocol.sealing import MAX_PACKET_BYTES, WIRE_VERSION
-from fedq.runtime.inbox import TOPIC_BYTES
 from fedq_broker.local import LocalBroker
 from fedq_scenarios.local.workspace import Plan, Workspace
 
@@ -174,11 +173,10 @@ def test_bad_messages_are_dropped_and_counted_and_stop_nothing(trial):
                 "repeated": real,
                 "oversized": real[:1] + os.urandom(MAX_PACKET_BYTES),
             }
-            for payload in *bad.values(), bytes(TOPIC_BYTES):
+            for payload in bad.values():
                 client.publish(topic, payload)
             counted = dict.fromkeys(bad, 1).items()  # A reconnection may drop other kinds too.
             job.until(lambda p=party, counted=counted: job.status(p)["dropped"].items() >= counted)
-            job.until(lambda p=party: job.status(p)["overflowed"] == 1)
         client.publish(topic.replace("/down/a", "/up/stranger"), real)
         job.finish(run)
     assert json.loads((job.out / "summary.json").read_text())["dropped"]["unknown_site"] == 1

@@ -99,7 +99,7 @@ def test_a_wide_window_closes_when_the_link_turns_bad(trouble):
     sender.sources["s"], sender.wanted = Source(1 << 40, None), {"s": 0}
     sender.granted_bytes = MAX_WINDOW_BYTES
     windows = []
-    for turn in range(17):
+    for turn in range(18):
         chunks = send_window(sender, now, counter)
         windows.append(chunks[-1].stop - offset)
         now += 0.01 + (windows[-1] / 100e3 if turn >= 10 and trouble == "slow" else 0)
