@@ -22,12 +22,6 @@ MAX_WINDOW_BYTES = 8 << 20
 _FIRST_WINDOW_BYTES = 128 << 10
 _QUEUE_S = 0.15
 
-Allocate = Callable[[int], Array]
-
-
-def new_bytes(size: int) -> Array:
-    return np.empty(size, np.uint8)
-
 
 @dataclass
 class Source:
@@ -48,11 +42,9 @@ class Sink:
     offset: int = 0
 
     @classmethod
-    def collecting(
-        cls, size: int, done: Callable[[Array], None], allocate: Allocate = new_bytes
-    ) -> "Sink":
+    def collecting(cls, size: int, done: Callable[[Array], None]) -> "Sink":
         try:
-            content = allocate(size)
+            content = np.empty(size, np.uint8)
         except MemoryError:
             raise Rejected("too_large_for_this_machine") from None
 

@@ -6,15 +6,14 @@ from fedq.errors import Rejected
 from fedq.protocol.link import Link
 from fedq.protocol.messages import Parcel, content_hash
 from fedq.protocol.node import Array
-from fedq.protocol.transfer import Allocate, Sink, new_bytes
+from fedq.protocol.transfer import Sink
 
 
 class Download:
-    def __init__(
-        self, link: Link, on_arrival: Callable[[], None], allocate: Allocate = new_bytes
-    ) -> None:
+    def __init__(self, link: Link, on_arrival: Callable[[], None]) -> None:
         self.content: Array | None = None
-        self._link, self._on_arrival, self._allocate = link, on_arrival, allocate
+        self._link = link
+        self._on_arrival = on_arrival
         self._stream = ""
         self._parcel: Parcel | None = None
 
@@ -31,7 +30,7 @@ class Download:
             self._on_arrival()
 
         self._stream, self._parcel = stream, parcel
-        self._link.expect(stream, Sink.collecting(parcel.size, arrived, self._allocate))
+        self._link.expect(stream, Sink.collecting(parcel.size, arrived))
         return True
 
     def take(self) -> Array | None:

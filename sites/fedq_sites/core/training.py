@@ -10,14 +10,10 @@ from fedq.protocol.node import Array
 
 
 def train(
-    learner: Learner, layout: Layout, base: Array, space: Array, memory: Array | None, age: float
+    learner: Learner, layout: Layout, base: Array, memory: Array | None, age: float
 ) -> Values:
-    """Overwrites `base` with the step less the site's memory, and statistics with their values.
-
-    The learner's copy of the model is made in `space`.
-    """
-    space[:] = base
-    trained, unchanged = learner.fit(layout.split(space, copy=False)), []
+    """Overwrites `base` with the step less the site's memory, and statistics with their values."""
+    trained, unchanged = learner.fit(layout.split(base)), []
     with np.errstate(all="ignore"):
         for number, (tensor, span) in enumerate(zip(layout.tensors, layout.spans, strict=True)):
             values = np.ravel(trained[tensor.name])

@@ -30,7 +30,6 @@ from fedq.protocol.node import Array
 from fedq_sites.core.download import Download
 from fedq_sites.core.memory import Memory
 from fedq_sites.core.seat import Seat
-from fedq_sites.core.spares import Spares
 from fedq_sites.core.tickets import check_update_ticket, provide_upload, sign_offer
 from fedq_sites.core.training import train
 
@@ -67,8 +66,7 @@ class Updates:
         self.spent: dict[bytes, Update] = {}
         self.training = False
         self._order: Order | None = None
-        self._spares = Spares()
-        self._download = Download(seat.link, self.train_if_ready, self._spares.take)
+        self._download = Download(seat.link, self.train_if_ready)
         for key in seat.host.keys(seat.prefix + "update/"):
             if not key.endswith("/values"):
                 self._restore(key)
@@ -136,10 +134,9 @@ class Updates:
         self.training, self._order = True, None
         memory, memory_hash = self.memory.values, self.memory.hash
         bits, age = self._seat.job.groups.bits, self.memory.age_at(order.head.clock)
-        space = self._spares.take(layout.nbytes).view(layout.dtype)
         self._seat.start(
             "training",
-            lambda: train(learner, layout, layout.unpack(packed, bits), space, memory, age),
+            lambda: train(learner, layout, layout.unpack(packed, bits), memory, age),
             lambda trained: self._offer(order.head, memory_hash, learner, trained),
         )
 
