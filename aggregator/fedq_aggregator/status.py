@@ -49,19 +49,19 @@ def _job_status(out: Path | None) -> Status:
         charges = msgspec.convert(site["charges"], tuple[Charge, ...])
         site["epsilon"] = reported_epsilon(charges, delta) if charges else None
         site["online"] &= status["running"] and status["connected"]
-    return status | {"out": str(out) if out else None, "why": _why(status)}
+    status["out"] = str(out) if out else None
+    return status | {"why": _why(status)}
 
 
 def _why(status: Status) -> list[str]:
     if status.get("cause"):
         return [f"The job failed. {status['cause']}"]
     if not status["running"]:
-        unfinished = status["job"] and status["phase"] != "ending"
-        return [
-            "The job is stopped. The command that began it resumes it."
-            if unfinished
-            else "No job is running. Start one with `fedq aggregator run`."
-        ]
+        if not status["job"]:
+            return ["No job is running. Start one with `fedq aggregator run`."]
+        if status["phase"] == "ending":
+            return [f"The job is done. Its results are in {status['out']}."]
+        return ["The job is stopped. The command that began it resumes it."]
     why = link_problems(status)
     landing = status["version"] and status["since_landing_s"] < _QUIET_S
     if not status["connected"] or status["phase"] == "ending":

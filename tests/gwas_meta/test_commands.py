@@ -29,6 +29,8 @@ def test_the_manuals_example(consortium, cohort, tmp_path):
     assert re.search(r"effect +A1", check.stdout)
     assert (tmp_path / "north-dropped.tsv").exists()
 
+    assert "Its results are in study." in fedq("status", "study", cwd=tmp_path).stdout
+
     table = pl.read_csv(tmp_path / "study" / "results.tsv", separator="\t")
     summary = json.loads((tmp_path / "study" / "summary.json").read_text())
     plain, expected = consortium.run([cohort(seed) for seed in range(3)])
@@ -84,3 +86,12 @@ def test_the_benchmark_runs_both_commands_on_the_same_variants(program, tmp_path
     rows = (line.split() for line in (tmp_path / "plink.meta").read_text().splitlines())
     ours = pl.read_csv(tmp_path / "fedq" / "results.tsv", separator="\t")
     assert set(ours["rsid"]) == {row[2] for row in rows if row[5] == "3"}
+
+
+def test_min_maf_without_frequencies_says_how_to_get_them(tmp_path):
+    (tmp_path / "meta.toml").write_text('[task]\nkind = "gwas-meta"\nmin_maf = 0.01\n')
+    (tmp_path / "a.glm").write_text(
+        "#CHROM POS REF ALT A1 OBS_CT BETA SE\n1 5 A C C 900 0.1 0.05\n"
+    )
+    check = fedq("gwas", "check", "a.glm", "--job", "meta.toml", ok=False, cwd=tmp_path)
+    assert "no allele frequencies" in check.stderr and "cols=+a1freq" in check.stderr

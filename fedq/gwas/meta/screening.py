@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 from blake3 import blake3
 
+from fedq.errors import FedqError
 from fedq.gwas.faults import Fault, Faults, blame, count_faults
 from fedq.gwas.meta.sums import MAX_ERROR_BITS, MAX_SAMPLES, MAX_Z_BITS, Remarks, Span
 from fedq.gwas.settings import SharedSettings
@@ -99,6 +100,12 @@ def _filter(
     if "maf" in table.columns:
         maf = np.fmin(maf, _floats(table, "maf"))
     if settings.min_maf:
+        if maf.size and np.isnan(maf).all():
+            raise FedqError(
+                "The job sets min_maf, and the summary statistics have no allele frequencies.",
+                "Add them (in PLINK 2, with `--glm cols=+a1freq`), name their column as "
+                "`frequency` in FILE.columns.toml, or take min_maf out of the job.",
+            )
         blame(faults, np.isnan(maf), Fault.BAD_FREQUENCY)
         # The margin keeps 1 - 0.9 from falling short of 0.1.
         blame(faults, maf < settings.min_maf - 1e-12, Fault.LOW_MAF)
