@@ -23,7 +23,9 @@ def check_sites(cosines, aucs):
 
 @pytest.fixture(scope="module")
 def shown():
-    return fedq("demo", "inversion").stdout
+    done = fedq("demo", "inversion")
+    assert not done.stderr
+    return done.stdout
 
 
 def test_only_updates_without_dp_or_masks_give_records_away(shown):

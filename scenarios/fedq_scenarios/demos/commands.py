@@ -49,8 +49,14 @@ def inversion(
 
     Example: fedq demo inversion
     """
+    import logging
+
+    import structlog
+
     from fedq_scenarios.demos.inversion import story
 
+    # Its sites are tiny on purpose, and the aggregator would warn of that between the tables.
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     story.run(seed)
 
 
