@@ -44,6 +44,10 @@ def aggregator_service(
 ) -> Coroutine[Any, Any, dict[str, Any]]:
     """Reads the folder now, so a mistake in it is raised before anything connects."""
     rosters, endpoint = federation.membership().rosters, federation.endpoint(url)
+    if not rosters[-1].sites:
+        raise FedqError(
+            f"No site is enrolled in {federation.folder}.", "Give their cards to `fedq enroll`."
+        )
     job.require_sites(len(rosters[-1].sites))
     if earlier_model and not job.trains:
         raise FedqError("A GWAS has no model to start from.", "Leave out --from.")

@@ -111,6 +111,8 @@ def renew(
 
     federation = FederationFolder(folder)
     federation.renew(days, broker)
+    if federation.authority(register := federation.register()):
+        print(f"Renewed every certificate, for {register.certificate_days} days.")
     if mosquitto.write_config(federation) and broker:
         print("Restart the broker, so that it listens at its new address.")
     _announce(federation)

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 app = typer.Typer()
-Folder = Annotated[Path, typer.Argument(metavar="FED|SITE", help="A party's folder.")]
 
 
 def _role(folder: Path) -> Any:
@@ -22,6 +21,8 @@ def _role(folder: Path) -> Any:
     for entry in sorted(entry_points(group="fedq.roles"), key=lambda entry: entry.name):
         if (folder / entry.name).exists():
             return entry.load()
+    if (folder / "run.json").exists():
+        raise FedqError(f"{folder} holds a scenario's results.", "`fedq report` draws them.")
     raise FedqError(
         f"{folder} is not the folder of a federation, a site or a job.",
         "Name one that `fedq init` or `fedq site init` made, or a job's --out.",
@@ -30,13 +31,13 @@ def _role(folder: Path) -> Any:
 
 @app.command()
 def status(
-    folder: Folder,
+    folder: Annotated[
+        Path, typer.Argument(metavar="FED|SITE|DIR", help="A party's folder, or a job's --out.")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     once: Annotated[bool, typer.Option("--once", help="Do not stay live on a terminal.")] = False,
 ) -> None:
     """Show where a job stands, and why nothing is landing.
-
-    It takes the coordinator's folder, a site's, or a job's --out.
 
     Example: fedq status fed
     """
@@ -63,7 +64,9 @@ def status(
 
 
 @app.command()
-def check(folder: Folder) -> None:
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="FED|SITE", help="A party's folder.")],
+) -> None:
     """Test the way to the broker, one step at a time.
 
     The steps: expiry, name, port, certificate, login, ACL and packet size.

@@ -63,7 +63,9 @@ async def _serve(prepare: Prepare[T], watched: Sequence[Path]) -> T:
         finally:
             task.cancel()
             await asyncio.wait([task])
-        log.info("settings changed; starting again")
+        stamps = zip(watched, seen, _stamps(watched), strict=True)
+        changed = [path.name for path, before, now in stamps if before != now]
+        log.info("reconnecting to take up a change", files=changed)
         await asyncio.sleep(POLL_S)  # An editor or a command may be halfway through its files.
         seen = _stamps(watched)
         try:

@@ -69,7 +69,10 @@ class SiteFolder(Party[SiteSettings]):
             rosters = (*rosters, invitation.roster)
         unchanged = member and (member.rosters, member.broker) == (rosters, invitation.broker)
         if not unchanged and not consents(describe_invitation(invitation, member)):
-            raise FedqError("The invitation was not accepted, and nothing has changed.")
+            raise FedqError(
+                "The invitation was not accepted, and nothing has changed.",
+                "To accept it, answer y. In a script, give the expected --fingerprint.",
+            )
         self._install(invitation, rosters)
 
     def _check(self, invitation: Invitation, member: Membership | None) -> None:

@@ -243,6 +243,7 @@ def test_the_run_fails_if_too_few_are_left_and_resumes_once_mended():
         ({"sites": {"a": ".", "b": "."}}, "there are 2 sites"),
         ({"sites": {"a": ".", "b": ".", "c": "gone"}}, "data of site c: .*gone does not exist"),
         ({"sites": {"a": ".", "b": ".", "../c": "."}}, "cannot be a site's name"),
+        ({"sites": ["a", "b", "c"]}, "must name each site"),
         ({"trainer": None}, "needs a trainer"),
         ({"trainer": lambda path: None}, "top level of a file"),
         ({"broker": "mqtt://broker.example.org"}, "has no TLS"),

@@ -34,6 +34,8 @@ def run(
     `trainer` is "FILE.py:NAME", or a class or function that was imported from a file.
     If a site fails in training and the others finish, the summary says why under "failures".
     """
+    if not isinstance(sites, Mapping):
+        raise FedqError("`sites` must name each site.", 'Give a dict: {"north": "north.csv", ...}.')
     with closing(Nursery(len(sites))) as nursery:
         import structlog
 
