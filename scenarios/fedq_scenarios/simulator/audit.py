@@ -55,7 +55,9 @@ class Audit:
         self._samples: dict[str, int] = {}
         self._weighed: dict[str, int] = {}
         self._version = 0
-        self._site_memories: Any = 0.0
+        # Running totals: the sites' memories with what they are owed, and its rounding.
+        self._records: Any = 0.0
+        self._rounding = 0.0
         self._owed: dict[tuple[str, str], _Owed] = {}
         self._largest_memory = 0.0
 
@@ -69,15 +71,16 @@ class Audit:
                 self._weighed[site] = update.offer.read(UpdateOffer).samples
             elif isinstance(value, np.ndarray) and key.endswith("/content"):
                 self._inputs[site, key.split("/")[-2]] = value.copy()
-            elif value is None:
-                self._owed.pop((site, key), None)
+            elif value is None and (owed := self._owed.pop((site, key), None)):
+                self._records -= owed.values
+                self._rounding -= owed.rounding
         for key, value in commit.writes.items():
             if self.checks_memory and self._layout and key.endswith("/memory"):
                 parameters = self._layout.parameters
                 for sign, memory in (1, value), (-1, self._stores[site].facts.get(key)):
                     if isinstance(memory, np.ndarray):
                         weight = sign * self._weighed[site]
-                        self._site_memories += weight * memory[:parameters].astype(float)
+                        self._records += weight * memory[:parameters].astype(float)
                         self._largest_memory = max(
                             self._largest_memory, weight * peak(memory[:parameters])
                         )
@@ -159,16 +162,19 @@ class Audit:
             if self.checks_memory:
                 worth = late * (10 + clock)
                 owed = worth * offer.samples * values[: layout.parameters]
-                self._owed[offer.site, key] = _Owed(owed, worth * samples * unit)
+                self._owe(offer.site, key, _Owed(owed, worth * samples * unit))
         for span in (layout.spans[tensor] for tensor in frozen):
             summed[span] = late * samples / total * model[span]
         return summed, samples / total, late, rounding
 
+    def _owe(self, site: str, key: str, owed: _Owed) -> None:
+        self._owed[site, key] = owed
+        self._records += owed.values
+        self._rounding += owed.rounding
+        self._largest_memory = max(self._largest_memory, peak(owed.values))
+
     def _check_memory(self, memory: bytes | Array | None) -> None:
-        if not self.checks_memory or not isinstance(memory, np.ndarray):
-            return
-        owed = self._owed.values()
-        records = self._site_memories + sum(each.values for each in owed)
-        self._largest_memory = max(self._largest_memory, *(peak(each.values) for each in owed), 0)
-        slack = 50 * _FLOAT_ERROR * self._largest_memory + sum(each.rounding for each in owed)
-        require(peak(memory - records) <= slack, "the memory term differs from the sites' records")
+        if self.checks_memory and isinstance(memory, np.ndarray):
+            slack = 50 * _FLOAT_ERROR * self._largest_memory + max(self._rounding, 0)
+            differs = peak(memory - self._records)
+            require(differs <= slack, "the memory term differs from the sites' records")
