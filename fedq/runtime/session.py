@@ -13,6 +13,7 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import aiomqtt
@@ -36,6 +37,7 @@ class Session:
         self._paho, self._broken = client._client, client._disconnected
         self._loop = asyncio.get_running_loop()
         self._incoming: deque[Received] = deque()
+        self._next_read: asyncio.Handle | None = None
         self._outgoing: deque[Packet] = deque()
         self._outgoing_bytes: Counter[str] = Counter()
 
@@ -47,6 +49,8 @@ class Session:
             await self.client.__aenter__()
             if sock := paho.socket():
                 self._loop.add_reader(sock.fileno(), self._read)
+                if paho.transport == "websockets":
+                    sock.send = partial(_send_frame, sock.send)  # type: ignore[method-assign]
             await converse()
             await asyncio.Future()
 
@@ -80,6 +84,8 @@ class Session:
             self._incoming.append(Received(message.topic, bytes(message.payload)))
 
     def _read(self) -> None:
+        if self._next_read:  # Or each turn of a flood would add one more read to the next turn.
+            self._next_read.cancel()
         messages = self._messages()
         if first := next(messages, None):
             self._on_messages(chain([first], messages))
@@ -97,7 +103,7 @@ class Session:
             elif not getattr(self._paho.socket(), "pending", int)():
                 return
         # TLS may hold bytes that the socket no longer shows.
-        self._loop.call_soon(self._read)
+        self._next_read = self._loop.call_soon(self._read)
 
     # Writing
 
@@ -138,6 +144,13 @@ class Session:
     def _on_room(self) -> None:
         self._paho.loop_write()
         self._write()
+
+
+def _send_frame(send: Callable[[bytes], int], data: bytes) -> int:
+    """paho's WebSocket returns 0 for a frame that is partly sent, and paho then drops the rest."""
+    if sent := send(data):
+        return sent
+    raise BlockingIOError
 
 
 def _refuse(paho: Client, *_: object) -> None:

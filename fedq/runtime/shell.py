@@ -54,7 +54,8 @@ class Shell:
     ) -> None:
         self._node, self._store, self._outputs = node, store, outputs
         self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = self._loop.create_future()
+        # An error is its result: `set_exception` refuses a `StopIteration`.
+        self._ended: asyncio.Future[Exception | None] = self._loop.create_future()
         # Clear while a large commit is being written. Events wait in the inbox meanwhile.
         self._free, self._inbox = asyncio.Event(), Inbox()
         self._free.set()
@@ -97,9 +98,12 @@ class Shell:
             self._step()
             over, _ = await asyncio.wait([self._ended, *helpers], return_when="FIRST_COMPLETED")
             for future in over:
-                future.result()
+                if error := future.result():
+                    raise error
         finally:
             self._ended.cancel()
+            if self._timer:  # It would keep the node's memory until it was due.
+                self._timer.cancel()
             await self.committed()
             await self._connection.say_goodbye()
             for helper in helpers:
@@ -132,7 +136,7 @@ class Shell:
                 self._commit(effects.commit)
             return self._carry_out(effects)
         except Exception as error:
-            return self._ended.set_exception(error)
+            return self._ended.set_result(error)
 
     def _on_committed(self, effects: Effects, finished: Finished) -> None:
         self._free.set()
@@ -143,7 +147,7 @@ class Shell:
                 raise finished.result
             self._carry_out(effects)
         except Exception as error:
-            self._ended.set_exception(error)
+            self._ended.set_result(error)
         if self._inbox:
             self._step(self._inbox.take())
 

@@ -5,12 +5,14 @@ import os
 import socket
 import threading
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from itertools import pairwise
 
 import aiomqtt
 import psutil
 import pytest
+from websockets.asyncio.server import serve
+from websockets.exceptions import ConnectionClosed
 
 from fedq.protocol.identity import Identity
 from fedq.protocol.link import Link
@@ -64,7 +66,7 @@ async def mock_broker(*, answers=True, granted=0, then=None):
     """Logs a client in and returns its echo; `then` may write more. After that it reads nothing."""
     writers = []
 
-    async def serve(reader, writer):
+    async def answer(reader, writer):
         writers.append(writer)
         with suppress(OSError, asyncio.IncompleteReadError):
             while answers:
@@ -79,7 +81,7 @@ async def mock_broker(*, answers=True, granted=0, then=None):
                         await then(writer)
                     break
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
         port = server.sockets[0].getsockname()[1]
         yield f"mqtt://127.0.0.1:{port}", port, writers
         for writer in writers:
@@ -234,6 +236,47 @@ async def test_a_flood_that_nobody_reads_is_bounded_and_spares_other_topics():
         assert kept[-1] == Received("to/a", b"hi")
         assert sum(len(event.payload) for event in kept) <= TOPIC_BYTES
         assert a.inbox.overflowed == 101 - len(kept)
+
+
+async def test_a_long_flood_leaves_the_event_loop_its_turns():
+    async def flood(writer):
+        writer.write(b"\x30\x08\0\x04to/ahi" * 5000)
+
+    async with mock_broker(then=flood) as (url, _, _), Party(url) as a:
+        counts = [0]
+        async with asyncio.timeout(30):
+            while counts[-1] < 5000:
+                await asyncio.sleep(0)
+                counts.append(len(a.had(Received)))
+        assert max(after - before for before, after in pairwise(counts)) <= 64
+
+
+async def test_a_full_socket_loses_nothing_over_websockets(broker):
+    async def relay(websocket):
+        reader, writer = await asyncio.open_connection("127.0.0.1", broker.port)
+
+        async def downward():
+            while received := await reader.read(1 << 16):
+                await websocket.send(received)
+
+        with closing(writer), suppress(ConnectionClosed):
+            answering = asyncio.create_task(downward())
+            try:
+                async for message in websocket:
+                    writer.write(message)
+            finally:
+                answering.cancel()
+
+    async with serve(relay, "127.0.0.1", port := free_port(), subprotocols=["mqtt"]):
+        async with Party(f"ws://127.0.0.1:{port}") as a:
+            await a.connected()
+            (own,) = (c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,))
+            with socket.socket(fileno=os.dup(own.fd)) as copy:
+                copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+            sent = [os.urandom(size) for size in (500_000, 10, 400_000)]
+            a.connection.publish([("to/a", payload) for payload in sent])
+            await until(lambda: len(a.had(Received)) == len(sent), 10)
+            assert [event.payload for event in a.had(Received)] == sent
 
 
 async def test_the_inbox_is_bounded_over_many_topics():
