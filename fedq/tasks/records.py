@@ -15,7 +15,7 @@ from fedq.tasks.holdout import held_out
 from fedq.tasks.levels import OTHER, are_levels, is_serial, level_key
 from fedq.tasks.network import Examples, Floats, row_shares
 from fedq.tasks.panel import GENOTYPES
-from fedq.tasks.schema import Schema, column_difference
+from fedq.tasks.schema import Column, Schema, column_difference
 from fedq.tasks.settings import MAX_FEATURES, MAX_LEVELS
 from fedq.tasks.sources import Source
 
@@ -28,6 +28,7 @@ _ID_NAME = re.compile(
     r"|((first|last|full|sur|family|given)[\W_]*)?name|pseudonym|unnamed: \d+"
 )
 _GROUP_NAME = re.compile("name|^#?fid|family|site|cent(re|er)|hospital|study|batch")
+_ALL_BUT_A_FEW = 0.9
 
 
 class Records:
@@ -63,7 +64,9 @@ class Records:
 
     def split(self, schema: Schema) -> tuple[Examples, Examples]:
         """The rows to train on, and those held out."""
-        examples, usable = schema.examples(self.source)
+        for column in schema.features:
+            self._check_coding(column)
+        examples, usable = schema.examples(self.source, lenient=self._job.private)
         self._check_labels(schema, examples, usable)
         examples = Examples(examples.inputs, examples.targets, self.patients)
         columns = self.target, *sorted(self._columns)
@@ -92,6 +95,21 @@ class Records:
     def holds_levels(self, name: str) -> bool:
         """As opposed to IDs, dates, free text or measurements."""
         return are_levels(self.table, name, vouched=name in {self.target, *self._categories})
+
+    def _check_coding(self, column: Column) -> None:
+        """Under DP, a site that stopped for want of a level would tell that no patient has it."""
+        table = self.table
+        if column.levels is not None:
+            try:
+                column.check_coding(table)
+            except FedqError:
+                if not (self._job.private or column.noised):
+                    raise
+                log.warning("a column has none of the model's levels", column=column.name)
+        elif self._job.private and (words := int(table.cells(column.name).is_text.sum())):
+            if words > _ALL_BUT_A_FEW * table.rows and not column.unscaled:
+                table.numbers(column.name)  # It raises, and names the first cell.
+            log.warning("text in an amount counts as missing", column=column.name, rows=words)
 
     def _check_labels(self, schema: Schema, examples: Examples, usable: NDArray[np.bool_]) -> None:
         strange = self._labelled & ~usable

@@ -47,14 +47,16 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     def width(self) -> int:
         return 1 if self.levels is None else len(self.levels)
 
-    def encode(self, table: "Table", out: Floats) -> None:
-        """Fill `out`, which starts as zeros."""
+    @property
+    def unscaled(self) -> bool:
+        return (self.center, self.scale) == (0, 1)
+
+    def encode(self, table: "Table", out: Floats, lenient: bool = False) -> None:
+        """Fill `out`, which starts as zeros. If `lenient`, text in an amount counts as missing."""
         if self.levels is None:
-            reach = NOISED_REACH if self.noised else _REACH
-            out[:, 0] = self.standardise(self._numbers(table), reach)
+            numbers = table.cells(self.name).numbers if lenient else self._numbers(table)
+            out[:, 0] = self.standardise(numbers, NOISED_REACH if self.noised else _REACH)
             return
-        if not self.noised:  # Or whether a site fails would tell which levels it has.
-            self.check_coding(table)
         texts, codes = table.distinct(self.name)
         found = _look_up(self._keys(texts), [level_key(level) for level in self.levels])[codes]
         out[found >= 0, found[found >= 0]] = 1
@@ -81,8 +83,8 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def _numbers(self, table: "Table") -> Floats:
         cells = table.cells(self.name)
-        unseen = (self.center, self.scale) == (0, 1)
-        if self.noised and cells.is_text.any() and (unseen or np.isin(cells.numbers, (0, 1)).any()):
+        worded = self.noised and cells.is_text.any()
+        if worded and (self.unscaled or np.isin(cells.numbers, (0, 1)).any()):
             # Noise can hide a column's words, such as the rare `unknown` among yes and no.
             texts, _ = table.distinct(self.name)
             if not any(text.lstrip("+-<>=.")[:1].isdigit() for text in texts):
@@ -167,21 +169,21 @@ class Schema(msgspec.Struct, frozen=True):
     def fits(self, weights: Weights) -> bool:
         return {name: tensor.shape for name, tensor in weights.items()} == tensor_shapes(self.sizes)
 
-    def inputs(self, source: Source) -> Floats:
+    def inputs(self, source: Source, lenient: bool = False) -> Floats:
         table = source.table
         # Variants are written in blocks, and features a column at a time.
         inputs = np.zeros((table.rows, self.sizes[0]), np.float32, "C" if self.variants else "F")
         start = 0
         for column in self.features:
-            column.encode(table, inputs[:, start : start + column.width])
+            column.encode(table, inputs[:, start : start + column.width], lenient)
             start += column.width
         if self.variants:
             source.cohort.encode(self.variants, inputs[:, start:])
         return np.ascontiguousarray(inputs)
 
-    def examples(self, source: Source) -> tuple[Examples, NDArray[np.bool_]]:
+    def examples(self, source: Source, lenient: bool = False) -> tuple[Examples, NDArray[np.bool_]]:
         """Every row, and which of them have a target that the model knows."""
-        table, target, inputs = source.table, self.target, self.inputs(source)
+        table, target, inputs = source.table, self.target, self.inputs(source, lenient)
         if target.levels is None:
             numbers = table.numbers(target.name)
             targets = target.standardise(numbers)[:, None]

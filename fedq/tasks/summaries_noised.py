@@ -45,17 +45,21 @@ Inquiry = Generator[ColumnProbe, Counts | None, Column]
 
 # Among thousands of empty bins some look full by chance, so odd magnitudes need more evidence.
 _DOUBT = np.clip(0.4 * (np.abs(POWERS - 2) - 2), 0, 3)
+_CLEAR = 4  # Deviations of the noise.
 
 
 def feature(name: str, weight: float, numeric: bool = False, insist: bool = False) -> Inquiry:
     """`insist` on a clear magnitude for a target: with a wrong one, every prediction is wrong."""
     survey = yield Survey(name, weight)
+    while insist and not (survey and _is_clear(survey)):
+        if survey and (again := (yield Survey(name, weight := 3 * weight))):
+            survey = _pooled(survey, again)
+        elif survey and survey.values[1] > _CLEAR * survey.noise:  # Nearly all are zeros.
+            break
+        else:
+            raise _unknown_magnitude(name)
     if survey is None:
         return Column(name, noised=True)
-    while insist and _evidence(survey).max() < 4 * survey.noise:
-        if (again := (yield Survey(name, weight := 3 * weight))) is None:
-            break
-        survey = again
     texts, zeros = survey.values[:2]
     signed, evidence = survey.values[2:].reshape(2, -1), _evidence(survey)
     if not numeric and texts > max(2.5 * survey.noise, evidence.max(), zeros):
@@ -75,6 +79,16 @@ def feature(name: str, weight: float, numeric: bool = False, insist: bool = Fals
         low, high = center - 1.5 * step, center + 1.5 * step
     # A rare flag's own deviation would let its few ones use up the whole clipping norm.
     return Column(name, center, max(scale, 0.25 * flag, 1e-305), noised=True)
+
+
+def _is_clear(survey: Counts) -> bool:
+    return bool(_evidence(survey).max() >= _CLEAR * survey.noise)
+
+
+def _pooled(*surveys: Counts) -> Counts:
+    precisions = [each.noise**-2 for each in surveys]
+    values = np.average([each.values for each in surveys], axis=0, weights=precisions)
+    return Counts(values, sum(precisions) ** -0.5)
 
 
 def _evidence(survey: Counts) -> Floats:
@@ -189,4 +203,11 @@ def _unknown_labels(name: str) -> FedqError:
     return FedqError(
         f"The labels of `{name}` are too rare to be read through the privacy noise.",
         'State them under [task], such as labels = ["mild", "severe"].',
+    )
+
+
+def _unknown_magnitude(name: str) -> FedqError:
+    return FedqError(
+        f"There are too few patients to tell the size of `{name}` through the privacy noise.",
+        "Add patients or sites, or raise privacy.epsilon.",
     )

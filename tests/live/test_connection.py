@@ -267,16 +267,16 @@ async def test_a_full_socket_loses_nothing_over_websockets(broker):
             finally:
                 answering.cancel()
 
-    async with serve(relay, "127.0.0.1", port := free_port(), subprotocols=["mqtt"]):
-        async with Party(f"ws://127.0.0.1:{port}") as a:
-            await a.connected()
-            (own,) = (c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,))
-            with socket.socket(fileno=os.dup(own.fd)) as copy:
-                copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
-            sent = [os.urandom(size) for size in (500_000, 10, 400_000)]
-            a.connection.publish([("to/a", payload) for payload in sent])
-            await until(lambda: len(a.had(Received)) == len(sent), 10)
-            assert [event.payload for event in a.had(Received)] == sent
+    front = serve(relay, "127.0.0.1", port := free_port(), subprotocols=["mqtt"])
+    async with front, Party(f"ws://127.0.0.1:{port}") as a:
+        await a.connected()
+        (own,) = (c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,))
+        with socket.socket(fileno=os.dup(own.fd)) as copy:
+            copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+        sent = [os.urandom(size) for size in (500_000, 10, 400_000)]
+        a.connection.publish([("to/a", payload) for payload in sent])
+        await until(lambda: len(a.had(Received)) == len(sent), 10)
+        assert [event.payload for event in a.had(Received)] == sent
 
 
 async def test_the_inbox_is_bounded_over_many_topics():

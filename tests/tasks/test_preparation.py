@@ -26,7 +26,7 @@ from fedq.tasks.probes import (
     Survey,
     Window,
 )
-from fedq.tasks.schema import Column, read_schema
+from fedq.tasks.schema import Column, Schema, read_schema
 from fedq.tasks.scoring import Scorer
 from support.tables import make_job, patients, share_out, train, write_table
 
@@ -81,6 +81,15 @@ def test_a_target_that_the_noise_hides_is_looked_for_again(federation, tmp_path)
     for federation.seed in range(5):
         found = summaries(federation.run(make_job("linear", dp=True), paths)[0])
         assert 20_000 < found["y"].center < 60_000
+
+
+def test_a_target_that_stays_hidden_is_not_guessed(federation, tmp_path):
+    random = np.random.default_rng(0)
+    columns = {f"x{i}": random.normal(size=15) for i in range(10)}
+    paths = share_out(tmp_path, columns | {"y": random.normal(0, 3000, 15)})
+    for federation.seed in range(5):
+        with pytest.raises(FedqError, match="too few patients to tell the size of `y`"):
+            federation.run(make_job("linear", dp=True), paths)
 
 
 def test_two_hundred_levels_come_out_of_their_sum(tmp_path):
@@ -225,6 +234,35 @@ def test_stated_labels_are_not_the_aggregators_to_change(federation, tmp_path):
     schema = msgspec.structs.replace(read_schema(start.metadata), target=fewer)
     with pytest.raises(FedqError, match="another model"):
         sites["a"].learner(encode(Preparation(schema)))
+
+
+@pytest.mark.parametrize(
+    ("column", "usual", "rare"),
+    [
+        (Column("x", levels=("97",)), ["50", "51"], "97"),
+        (Column("x", levels=("hiv",)), ["flu", "gout"], "hiv"),
+        (Column("x", 1.0, 2.0), ["", ""], "hiv"),
+        (Column("x", noised=True), ["flu", "gout"], "1a"),
+    ],
+)
+def test_under_dp_a_model_cannot_ask_whether_one_patient_is_there(
+    federation, tmp_path, column, usual, rare
+):
+    """A site that stops is seen to, and pays nothing for it."""
+    schema = Schema("logistic", Column("y", levels=("0", "1")), (column,))
+    for first in usual[0], rare:
+        columns = {"x": [first, *usual * 50], "y": np.arange(101) % 2}
+        path = write_table(tmp_path / "a.csv", columns)
+        site = open_participant(federation.context(make_job("logistic", dp=True), "a", path))
+        assert len(site.learner(encode(Preparation(schema))).train) == 101
+
+
+def test_without_dp_a_site_with_none_of_the_levels_is_told(federation, tmp_path):
+    schema = Schema("logistic", Column("y", levels=("0", "1")), (Column("x", levels=("f", "m")),))
+    path = write_table(tmp_path / "a.csv", {"x": ["woman", "man"] * 50, "y": [0, 1] * 50})
+    site = open_participant(federation.context(make_job("logistic"), "a", path))
+    with pytest.raises(FedqError, match="none of the model's levels"):
+        site.learner(encode(Preparation(schema)))
 
 
 @pytest.mark.parametrize("products", [False, True])
