@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from fedq import FedqError, run_scenario
+from fedq import FedqError, replay_run, run_scenario
 from support.command import fedq
 
 
@@ -27,7 +27,7 @@ def test_a_run_replays_to_the_same_ledger_and_model(recorded):
 
 def edit_trace(folder):
     lines = gzip.decompress((folder / "trace.tsv.gz").read_bytes()).splitlines(keepends=True)
-    (folder / "trace.tsv.gz").write_bytes(gzip.compress(b"".join(lines[:99] + lines[100:])))
+    (folder / "trace.tsv.gz").write_bytes(gzip.compress(b"".join(lines[:100] + lines[101:])))
 
 
 def edit(name, old, new):
@@ -49,6 +49,23 @@ def edit(name, old, new):
 def test_a_replay_names_the_first_difference(recorded, tmp_path, change, says):
     change(shutil.copytree(recorded, tmp_path / "copy"))
     assert says in fedq("scenario", "replay", tmp_path / "copy", ok=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "says"), [(b"", "an earlier fedq"), (b"# fedq 0.0.1\n", "fedq 0.0.1")]
+)
+def test_a_recording_from_another_version_says_so_if_it_differs(tmp_path, header, says):
+    sites = [{"name": "site", "count": 3}]
+    table = {"job": {"task": {"kind": "linear", "target": "y"}}, "sites": sites, "duration_s": 1}
+    run_scenario(table, tmp_path)
+    trace = tmp_path / "trace.tsv.gz"
+    lines = gzip.decompress(trace.read_bytes()).splitlines(keepends=True)
+    steps = [line for line in lines if not line.startswith(b"#")]
+    trace.write_bytes(gzip.compress(b"".join([header, *steps])))
+    assert f"{len(steps)} events" in replay_run(tmp_path)
+    trace.write_bytes(gzip.compress(b"".join([header, *steps[1:]])))
+    with pytest.raises(FedqError, match=f"(?s)recorded with {says}.*differs at event 1"):
+        replay_run(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["summary.json", "run.json"])

@@ -4,7 +4,9 @@ import gzip
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version as installed
 from pathlib import Path
 from typing import TextIO
 
@@ -44,6 +46,7 @@ def simulate(
     with fresh_folder(out, scenario, "simulated"):
         curve = Curve()
         with gzip.open(out / TRACE, "wt", compresslevel=1, encoding="utf-8") as trace:
+            trace.write(f"# {_software()}\n")
             simulation = Simulation(scenario, out, Hooks(partial(_record, trace), curve.add))
             for part in range(1, 101):
                 simulation.run(scenario.duration_s * part / 100)
@@ -53,6 +56,10 @@ def simulate(
         if (node := simulation.aggregator.node) and node.ending and node.ending.error:
             errors[AGGREGATOR] = str(node.ending.error)
         return conclude(out, scenario.expect, simulation.history.incidents, loss, errors)
+
+
+def _software() -> str:
+    return f"fedq {installed('fedq')} and NumPy {installed('numpy')}"
 
 
 def _record(trace: TextIO, now: float, party: str, event: Event | None, effects: Effects) -> None:
@@ -75,18 +82,40 @@ def _export(simulation: Simulation, curve: Curve, out: Path) -> float | None:
 
 def replay(folder: Path) -> str:
     """Returns what was reproduced, or raises with the first thing that was not."""
-    scenario = read_scenario(folder / SCENARIO)
+    scenario, software = read_scenario(folder / SCENARIO), _recorded_with(folder)
     with tempfile.TemporaryDirectory() as scratch:
         again = simulate(scenario, Path(scratch))
-        events = compare_lines("event", _trace(folder), _trace(again.folder))
-        return f"{events:,} events, " + compare_results(folder, again.folder)
+        try:
+            events = compare_lines("event", _trace(folder), _trace(again.folder))
+            return f"{events:,} events, " + compare_results(folder, again.folder)
+        except FedqError as error:
+            if software == _software():
+                raise
+            raise FedqError(
+                f"{folder} was recorded with {software}, and this is another version: "
+                f"{_software()}.\n{error.cause}",
+                "Its results still open. Replay it with that version, or run the scenario again.",
+            ) from None
+
+
+def _recorded_with(folder: Path) -> str:
+    with _open_trace(folder) as lines:
+        first = lines.readline()
+    return first[1:].strip() if first.startswith("#") else "an earlier fedq"
 
 
 def _trace(folder: Path) -> Iterator[str]:
-    try:
-        with gzip.open(folder / TRACE, "rt", encoding="utf-8") as lines:
-            for line in lines:
+    with _open_trace(folder) as lines:
+        for line in lines:
+            if not line.startswith("#"):
                 time_s, party, what, digest = line.split()
                 yield f"at {time_s} s, {party}: {what}, with effects {digest}"
+
+
+@contextmanager
+def _open_trace(folder: Path) -> Iterator[TextIO]:
+    try:
+        with gzip.open(folder / TRACE, "rt", encoding="utf-8") as lines:
+            yield lines
     except (EOFError, ValueError, gzip.BadGzipFile, zlib.error):
         raise FedqError(f"{folder / TRACE} is damaged.") from None
