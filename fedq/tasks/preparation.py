@@ -50,8 +50,7 @@ class Preparer:
         rest = {name: role for name, role in roles.items() if name not in known}
         if not self.job.private:
             known = known | (yield from self._exactly(rest))
-            if rest := {name: role for name, role in rest.items() if name not in known}:
-                log.warning("exact sums are not to be had, so scaling comes from noised ones")
+            rest = {name: role for name, role in rest.items() if name not in known}
         return (yield from self._under_noise(rest, known))
 
     def _exactly(self, roles: dict[str, Role]) -> Generator[Question, Outcome, _Columns]:
@@ -61,6 +60,8 @@ class Preparer:
         while asked:
             outcome = yield self._question(probes.EXACT, asked)
             if not isinstance(outcome, Sum):
+                why = str(unanswered(outcome, "give exact sums"))
+                log.warning("scaling comes from noised sums, which count in ε", why=why)
                 break
             for probe, words in zip(asked, _parts(outcome, asked), strict=True):
                 if isinstance(probe, Levels):

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from fedq.protocol.messages import Asked, Parcel, stream_name
+from fedq.protocol.node import Host
 from fedq_scenarios.simulator.simulation import AdmitAll
 from fedq_sites.core.setup import Grant
 from guards.liar import SUM_FRAME, Liar, added, looks_uniform
@@ -148,6 +149,14 @@ def test_a_restore_that_lost_a_release_needs_the_operator_once(liar):
     set_policy(liar, "a", AdmitAll())
     liar.begin(job_of(), b"3", spending=ledger)
     assert_opens(liar, "abcd")
+
+
+def test_a_site_that_holds_back_a_sum_tells_its_operator_the_remedy(liar, monkeypatch):
+    assert_opens(liar, "abcd")
+    logged = []
+    monkeypatch.setattr(Host, "log", lambda *_, **fields: logged.append(fields))
+    assert_declined(liar, "abc", "already_released_to_other_sites", id=b"r")
+    assert "--release-again" in str(logged)
 
 
 def test_an_honest_aggregator_tells_a_restored_site_of_its_releases(tmp_path):

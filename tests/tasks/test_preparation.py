@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from structlog.testing import capture_logs
 
-from fedq.contract import Unanswered
+from fedq.contract import RELEASES_FORGOTTEN, Unanswered
 from fedq.errors import FedqError, Rejected
 from fedq.kinds import open_participant
 from fedq.tables import read_table
@@ -184,6 +185,14 @@ def test_a_lost_release_falls_back_on_noised_sums(federation, tmp_path):
     federation.interfere = lambda question: Unanswered({"c": "left"})
     with pytest.raises(FedqError, match=r"c \(left\)"):
         federation.run(make_job("logistic"), paths)
+
+
+def test_sums_that_a_restored_site_holds_back_name_it_and_the_remedy(federation, tmp_path):
+    held = [Unanswered({"c": RELEASES_FORGOTTEN})]
+    federation.interfere = lambda question: held and held.pop()
+    with capture_logs() as logged:
+        federation.run(make_job("logistic"), share_out(tmp_path, patients()))
+    assert f"c ({RELEASES_FORGOTTEN})" in str(logged) and "--release-again" in str(logged)
 
 
 def test_a_columns_exact_figures_go_into_one_answer_only(federation, tmp_path):

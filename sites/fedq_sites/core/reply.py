@@ -37,6 +37,8 @@ from fedq_sites.core.download import Download
 from fedq_sites.core.seat import Seat
 from fedq_sites.core.tickets import check_sum_ticket, provide_upload, sign_offer
 
+_LIFTING = "To allow it, approve the job's next run with `fedq site approve --release-again`."
+
 
 class Attempt(msgspec.Struct):
     number: int
@@ -150,7 +152,9 @@ class Reply:
     def _decline(self, reason: str) -> None:
         self._declined = reason.encode("ascii", "replace").decode().replace("\n", " ")[:200]
         name = self._asked.name if self._asked else ""
-        self._host.log("warning", "declined a question", question=name, reason=reason)
+        held_back = reason in (RELEASED_ELSEWHERE, RELEASES_FORGOTTEN)
+        remedy = {"remedy": _LIFTING} if held_back else {}
+        self._host.log("warning", "declined a question", question=name, reason=reason, **remedy)
         self._seat.audit("refusal", f"question {name}", reason=self._declined)
         self._seat.link.forget(self._stream)
         self._seat.link.restate()
