@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import structlog
 
@@ -90,7 +90,7 @@ class Shell:
 
     async def _run_connected(self) -> None:
         self._worker, self._writer = Worker(), Worker()
-        helpers = [
+        helpers: list[asyncio.Future[Any]] = [
             asyncio.create_task(self._connection.keep_up()),
             asyncio.create_task(self._report()),
         ]

@@ -63,6 +63,17 @@ def test_a_stretch_changes_no_score():
         np.testing.assert_allclose(tensor, weights[name])
 
 
+@pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
+def test_a_row_is_clipped_however_far_it_is_stretched(size):
+    schema = Schema("linear", Column("y"), (Column("u"), Column("v")))
+    examples = Examples(np.array([[1e9, -3], [0, 0], [4, 4]], "f4"), np.full((3, 1), 1e9, "f4"))
+    stretch = Stretch(("u", "v"), ((1e3, 1e3, -1e3),) * 100)
+    stretched = Stretched(stretch, schema, examples).examples
+    network = Network({"weight": np.full((1, 2), size), "bias": np.zeros(1)}, "identity")
+    for row in range(3):
+        assert np.linalg.norm(network.clipped_gradient(stretched, np.array([row]), 1e-4)) < 1.001e-4
+
+
 def test_a_job_goes_on_without_its_products(federation, tmp_path):
     federation.interfere = lambda question: b"Products" in question.payload and Unanswered({})
     paths = share_out(tmp_path, like_columns("logistic", 0.99)[1])
