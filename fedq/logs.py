@@ -30,3 +30,9 @@ def configure_logs(*, json: bool = False) -> None:
         # Looked up each time, as a notebook or a test may replace it.
         logger_factory=lambda *_: structlog.WriteLogger(sys.stderr),
     )
+
+
+def ensure_logs() -> None:
+    """For calls from Python: left to itself, structlog writes to stdout."""
+    if not structlog.is_configured():
+        configure_logs()

@@ -17,7 +17,7 @@ import polars as pl
 
 from fedq.errors import FedqError, MissingExtraError
 from fedq.names import name_key
-from fedq.tables.table import Row, Table
+from fedq.tables.table import Table
 
 MAX_TABLE_BYTES = 4 << 30
 MAX_COLUMNS = 20_000
@@ -140,10 +140,10 @@ def _read_text(path: Path, data: bytes) -> Table:
     ]
     at = _find_header(path, head, width)
     _check_size(path, 0, width)
-    if (frame := _read_plain_body(text, separator, at, width)) is not None:
-        return _assemble(path, head[at], frame, first_row=at + 2)
-    frame, empty_lines = _read_any_body(path, text, separator, at, width)
-    return _assemble(path, head[at], frame, at + 2, empty_lines)
+    frame = _read_plain_body(text, separator, at, width)
+    if frame is None:
+        frame = _read_any_body(path, text, separator, at, width)
+    return _assemble(path, head[at], frame, first_row=at + 2)
 
 
 def _rows(path: Path, text: str, separator: str) -> Iterator[list[str]]:
@@ -211,12 +211,9 @@ def _read_plain_body(text: str, separator: str, at: int, width: int) -> pl.DataF
     return frame if whole else None
 
 
-def _read_any_body(
-    path: Path, text: str, separator: str, at: int, width: int
-) -> tuple[pl.DataFrame, list[int]]:
-    """The rows, and the numbers of those that are empty lines."""
+def _read_any_body(path: Path, text: str, separator: str, at: int, width: int) -> pl.DataFrame:
     rows = enumerate(islice(_rows(path, text, separator), at + 1, None), at + 2)
-    parts, empty_lines = [pl.DataFrame(schema=_text_schema(width))], []
+    parts = [pl.DataFrame(schema=_text_schema(width))]
     while batch := list(islice(rows, 1 + 1_000_000 // width)):
         for number, row in batch:
             if len(row) != width:
@@ -225,8 +222,6 @@ def _read_any_body(
                         f"{path}, row {number} has {len(row)} cells, but the table has {width}.",
                         "Remove notes and totals, and quote any cell that holds the separator.",
                     )
-                if len(row) <= 1:
-                    empty_lines.append(number)
                 row[:] = (row + [""] * width)[:width]
             elif any(cell.count(separator) >= width - 1 for cell in row if "\n" in cell):
                 raise FedqError(
@@ -235,20 +230,14 @@ def _read_any_body(
                 )
         columns = list(zip(*(row for _, row in batch), strict=True))
         parts.append(pl.DataFrame(columns, schema=_text_schema(width), orient="col"))
-    return pl.concat(parts), empty_lines
+    return pl.concat(parts)
 
 
 def _text_schema(width: int) -> dict[str, type[pl.String]]:
     return {str(index): pl.String for index in range(width)}
 
 
-def _assemble(
-    path: Path,
-    header: Sequence[str],
-    frame: pl.DataFrame,
-    first_row: int,
-    empty_lines: Sequence[int] = (),
-) -> Table:
+def _assemble(path: Path, header: Sequence[str], frame: pl.DataFrame, first_row: int) -> Table:
     named = [(name.strip(), series) for name, series in zip(header, frame, strict=False) if name]
     for key, count in Counter(name_key(name) for name, _ in named).items():
         if count > 1:
@@ -267,9 +256,7 @@ def _assemble(
         raise FedqError(f"{path} has no rows below its header.")
     frame, numbers = frame.filter(~blank), first_row + np.flatnonzero(~blank)
     _refuse_totals(path, frame, numbers[-1])
-    layout = np.where(blank, Row.EMPTY_CELLS, Row.FILLED).astype(np.int8)
-    layout[np.array(empty_lines, np.intp) - first_row] = Row.EMPTY_LINE
-    return Table(path, frame, numbers, layout[: numbers[-1] - first_row + 1])
+    return Table(path, frame, numbers)
 
 
 def _refuse_totals(path: Path, frame: pl.DataFrame, last_row: int) -> None:

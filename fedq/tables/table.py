@@ -1,7 +1,6 @@
 """A table's cells, as text or as numbers. Errors name the row and the column, never the value."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 
@@ -21,14 +20,6 @@ _NUMBER = r"^[+-]?(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)?([{mark}]\d*)?([eE][+-
 _OTHER_MARK = {".": ",", ",": "."}
 
 
-class Row(IntEnum):
-    """A table holds only the filled ones. Other programs skip empty lines, but not empty cells."""
-
-    FILLED = 0
-    EMPTY_CELLS = 1
-    EMPTY_LINE = 2
-
-
 @dataclass(frozen=True)
 class Cells:
     """One column. A cell is a number, text, or missing; yes and true are 1, no and false 0."""
@@ -40,20 +31,12 @@ class Cells:
 class Table:
     """Columns are found by name in any letter case. `names` has the file's own spellings."""
 
-    def __init__(
-        self,
-        path: Path,
-        frame: pl.DataFrame,
-        row_numbers: NDArray[np.int64],
-        layout: NDArray[np.int8] | None = None,
-    ) -> None:
+    def __init__(self, path: Path, frame: pl.DataFrame, row_numbers: NDArray[np.int64]) -> None:
         self.path = path
         self.names = tuple(frame.columns)
         self.rows = frame.height
         # As a spreadsheet would number them, with titles and blank rows counted.
         self.row_numbers = row_numbers
-        # What each row of the file is, from below the header to the last one that is filled.
-        self.layout = np.full(self.rows, Row.FILLED, np.int8) if layout is None else layout
         self._frame = frame
         self._by_key = {name_key(name): name for name in self.names}
         self._cells: dict[str, Cells] = {}

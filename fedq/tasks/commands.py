@@ -26,11 +26,10 @@ def predict(
 
     Example: fedq predict results patients.csv --keep patient_id > predictions.csv
     """
-    from fedq.tasks import predictions
     from fedq.tasks.model import load
+    from fedq.tasks.predictions import write_csv
 
-    model = load(folder)
-    predictions.predict(model.schema, model.weights, data, keep or ()).write_csv(sys.stdout)
+    write_csv(load(folder).predict(data, keep or ()), sys.stdout)
 
 
 @app.command()

@@ -35,13 +35,10 @@ class Model:
         return schema
 
     def predict(self, path: Path | str, keep: Sequence[str] = ()) -> dict[str, NDArray[Any]]:
-        """Columns by name: the table's own that `keep` names, `prediction`, and any probabilities.
-
-        They have a row for each of the table's. Where all its cells are empty, that is NaN or None.
-        """
+        """Columns by name: those that `keep` names, `prediction`, and any probabilities."""
         from fedq.tasks.predictions import predict  # It reads a table, which a study never does.
 
-        return predict(self.schema, self.weights, path, keep).columns
+        return predict(self.schema, self.weights, path, [keep] if isinstance(keep, str) else keep)
 
     def score_file(self, genotypes: Path | str | None = None) -> str:
         """A polygenic model's weights, as `plink2 --score FILE header cols=+scoresums` takes them.

@@ -1,44 +1,38 @@
-"""A model applied to a table, with its output lined up against the table's own rows."""
+"""A model applied to a table."""
 
 import csv
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
+import structlog
 from numpy.typing import NDArray
 
 from fedq.contract import Weights
 from fedq.errors import FedqError
+from fedq.logs import ensure_logs
 from fedq.names import name_key
-from fedq.tables.table import Row
+from fedq.tables import Table
 from fedq.tasks.network import Floats, Network
 from fedq.tasks.schema import Schema
 from fedq.tasks.sources import Source, read_source
 
 _Columns = dict[str, NDArray[Any]]
 
+log = structlog.get_logger()
 _FORMULA = re.compile(r"\s*[=+@-]")
 _SIGN_OR_NUMBER = re.compile(r"\s*([+-]+|[+-][\d.,]+([eE][+-]?\d+)?)\s*")
 
 
-@dataclass(frozen=True)
-class Predictions:
-    columns: _Columns
-    # For each row of the file, whether it is an empty line. `columns` leaves those out.
-    empty_lines: NDArray[np.bool_]
-
-    def write_csv(self, file: TextIO) -> None:
-        """Empty lines are written too, so that whatever reads both files finds the same rows."""
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(_cell, self.columns))
-        rows = zip(*(map(_cell, each.tolist()) for each in self.columns.values()), strict=True)
-        writer.writerows(() if empty else next(rows) for empty in self.empty_lines)
+def write_csv(columns: _Columns, file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows(zip(*(map(_cell, each.tolist()) for each in columns.values()), strict=True))
 
 
-def predict(schema: Schema, weights: Weights, path: Path | str, keep: Sequence[str]) -> Predictions:
+def predict(schema: Schema, weights: Weights, path: Path | str, keep: Sequence[str]) -> _Columns:
     source = read_source(path)
     for column in schema.features:
         column.check_coding(source.table)
@@ -50,10 +44,19 @@ def predict(schema: Schema, weights: Weights, path: Path | str, keep: Sequence[s
             f"The column `{min(clash)}` cannot be kept, since the output has one of that name.",
             f"Rename it in {source.table.path}.",
         )
-    layout = source.table.layout
-    filled = layout[layout != Row.EMPTY_LINE] == Row.FILLED
-    columns = {name: _spread(values, filled) for name, values in (kept | outputs).items()}
-    return Predictions(columns, layout == Row.EMPTY_LINE)
+    _tell_of_gaps(schema, source.table, joinable=bool(kept))
+    return kept | outputs
+
+
+def _tell_of_gaps(schema: Schema, table: Table, *, joinable: bool) -> None:
+    ensure_logs()
+    for column in schema.features:
+        if rows := column.count_unknown(table):
+            log.warning(
+                "levels that the model lacks count as missing", column=column.name, rows=rows
+            )
+    if not joinable and (np.diff(table.row_numbers) > 1).any():
+        log.warning("blank rows get no prediction; to match rows up, keep an ID column")
 
 
 def _kept(source: Source, names: Sequence[str]) -> _Columns:
@@ -81,16 +84,8 @@ def _labels(schema: Schema, classes: NDArray[np.intp]) -> NDArray[Any]:
     return np.array([*map(int, named), *other], object if other else int)[classes]
 
 
-def _spread(values: NDArray[Any], filled: NDArray[np.bool_]) -> NDArray[Any]:
-    if filled.all():
-        return values
-    spread = np.full(len(filled), np.nan if values.dtype.kind == "f" else None)
-    spread[filled] = values
-    return spread
-
-
 def _cell(value: object) -> object:
     """A spreadsheet must not run a label or a kept cell as a formula."""
     if isinstance(value, str) and _FORMULA.match(value) and not _SIGN_OR_NUMBER.fullmatch(value):
         return f"'{value}"
-    return value if value == value else None  # NaN, in a row of empty cells.
+    return value

@@ -109,7 +109,11 @@ class Preparer:
         while asked:
             asked = list(advance([None] * len(asked)))
         if lost := [name for name in roles if found[name] == Column(name, noised=True)]:
-            log.warning("columns have too few values to be scaled through the noise", columns=lost)
+            log.warning(
+                "columns have too few values to be scaled through the noise",
+                count=len(lost),
+                columns=lost[:20],
+            )
         return found, stretch
 
     def _products(self, found: _Columns) -> Products | None:

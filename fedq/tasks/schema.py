@@ -57,9 +57,15 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
             numbers = table.cells(self.name).numbers if lenient else self._numbers(table)
             out[:, 0] = self.standardise(numbers, NOISED_REACH if self.noised else _REACH)
             return
-        texts, codes = table.distinct(self.name)
-        found = _look_up(self._keys(texts), [level_key(level) for level in self.levels])[codes]
+        found, _ = self._find_levels(table)
         out[found >= 0, found[found >= 0]] = 1
+
+    def count_unknown(self, table: "Table") -> int:
+        """The rows that have a level, but none of these."""
+        if self.levels is None:
+            return 0
+        found, filled = self._find_levels(table)
+        return int((filled & (found < 0)).sum())
 
     def check_coding(self, table: "Table") -> None:
         """Refuses a category that is coded in another way, and so would count as missing."""
@@ -77,6 +83,12 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
         with np.errstate(over="ignore"):
             scaled = np.clip((numbers - self.center) / self.scale, -reach, reach)
         return np.where(np.isnan(scaled), 0.0, scaled)
+
+    def _find_levels(self, table: "Table") -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Each row's level or -1, and whether its cell is filled."""
+        texts, codes = table.distinct(self.name)
+        found = _look_up(self._keys(texts), [level_key(level) for level in self.levels or ()])
+        return found[codes], codes >= 0
 
     def _keys(self, texts: list[str]) -> list[str]:
         return [f"#{bucket(text)}" if self.noised else level_key(text) for text in texts]

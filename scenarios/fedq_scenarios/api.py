@@ -5,11 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import structlog
 from msgspec.structs import replace
 
 from fedq.errors import FedqError
-from fedq.logs import configure_logs
+from fedq.logs import ensure_logs
 from fedq_scenarios.progress import progress_bar
 from fedq_scenarios.results.folder import recorded_mode
 from fedq_scenarios.results.outcome import Outcome
@@ -37,8 +36,7 @@ def run_scenario(
 ) -> Outcome:
     """Run a library scenario by name, a scenario file, or the same as a dict."""
     loaded = load_scenario(scenario, seed)
-    if not structlog.is_configured():
-        configure_logs()
+    ensure_logs()
     if speed and not live:
         raise FedqError("A speed goes with a live run only: virtual time takes none.")
     if live:

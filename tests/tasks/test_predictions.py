@@ -1,14 +1,14 @@
 import csv
 import io
 
-import numpy as np
 import polars as pl
 import pytest
+from structlog.testing import capture_logs
 
 from fedq.errors import FedqError
 from fedq.tasks.model import Model
 from fedq.tasks.network import initial_weights
-from fedq.tasks.predictions import predict
+from fedq.tasks.predictions import write_csv
 from fedq.tasks.schema import Column, Schema
 from support.command import fedq
 from support.tables import make_job, share_out, train, write_table
@@ -25,7 +25,7 @@ def model(schema=LINEAR):
 
 def printed(path, keep=(), schema=LINEAR):
     out = io.StringIO()
-    predict(schema, model(schema).weights, path, keep).write_csv(out)
+    write_csv(model(schema).predict(path, keep), out)
     return out.getvalue()
 
 
@@ -44,28 +44,35 @@ def test_a_column_that_cannot_be_kept_is_named(tmp_path, name, message):
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"),
+    ("content", "warns"),
     [
-        ("u,v\n1,0\n,\n3,0\n", '1.0\n""\n3.0\n'),
-        ("u,v\n\n1,0\n\n,\n3,0\n,\n\n", '\n1.0\n\n""\n3.0\n'),
-        ("Title\n\nu,v\n1,0\nNA,0\n3,0\n", "1.0\n0.0\n3.0\n"),
-        ('u,v\n1,"x\n\ny"\n\n3,z\n4,z\n', "1.0\n\n3.0\n4.0\n"),
-        ("u\n1\n\n3\n", "1.0\n\n3.0\n"),
-        ('u\n1\n""\n3\n', '1.0\n""\n3.0\n'),
+        ("u,v\n1,0\n,\n3,0\n", True),
+        ("u,v\n\n1,0\n\n,\n3,0\n,\n\n", True),
+        ("u\n1\n\n3\n", True),
+        ("Title\n\nu,v\n1,0\n3,0\n\n", False),
+        ('u,v\n1,"x\n\ny"\n3,z\n', False),
     ],
 )
-def test_blank_rows_shift_no_prediction(tmp_path, content, expected):
+def test_blank_rows_change_no_prediction_and_are_told_of(tmp_path, content, warns):
     (path := tmp_path / "x.csv").write_text(content)
-    assert printed(path) == "prediction\n" + expected
+    with capture_logs() as logged:
+        assert printed(path) == "prediction\n1.0\n3.0\n"
+    assert len(logged) == warns
 
 
-def test_arrays_line_up_with_a_data_frame(tmp_path):
+def test_one_column_is_kept_by_its_name(tmp_path):
     pl.DataFrame({"u": [1, None, -1], "id": [7, None, 9]}).write_parquet(tmp_path / "x")
-    schema = Schema("logistic", Column("y", levels=("0", "1")), (Column("u"),))
-    found = model(schema).predict(tmp_path / "x", keep=["id"])
-    assert found["id"].tolist() == ["7", None, "9"]
-    assert found["prediction"].tolist() == [1, None, 0]
-    assert np.isnan(found["probability"]).tolist() == [False, True, False]
+    found = model().predict(tmp_path / "x", keep="id")
+    assert (found["id"].tolist(), found["prediction"].tolist()) == (["7", "9"], [1, -1])
+
+
+def test_unknown_levels_are_counted_and_not_quoted(tmp_path):
+    schema = Schema("linear", Column("y"), (Column("sex", levels=("F", "M")),))
+    path = write_table(tmp_path / "x.csv", {"sex": ["F", "Male", "Male", ""], "n": [1] * 4})
+    with capture_logs() as logged:
+        model(schema).predict(path)
+    assert [(line["column"], line["rows"]) for line in logged] == [("sex", 2)]
+    assert "Male" not in str(logged)
 
 
 @pytest.mark.parametrize("text", ["=1+1", "-1+1", "+44-20", "@A1", "\t=A1", "-2", "-1,5e3", "++"])

@@ -37,16 +37,13 @@ def run(
     if not isinstance(sites, Mapping):
         raise FedqError("`sites` must name each site.", 'Give a dict: {"north": "north.csv", ...}.')
     with closing(Nursery(len(sites))) as nursery:
-        import structlog
-
         from fedq.job import Job, parse_job, read_job
-        from fedq.logs import configure_logs
+        from fedq.logs import ensure_logs
         from fedq_scenarios.local.federation import LocalFederation
         from fedq_scenarios.local.workspace import Plan
         from fedq_scenarios.progress import run_progress
 
-        if not structlog.is_configured():
-            configure_logs()
+        ensure_logs()
         if not isinstance(job, Job):
             job = parse_job(job) if isinstance(job, Mapping) else read_job(Path(job))
         plan = Plan(
