@@ -26,6 +26,8 @@ log = structlog.get_logger()
 _INLINE_COMMIT_BYTES = 512 << 10
 # News goes into status.json at once, while that takes under this share of the time.
 _NEWS_SHARE = 0.1
+# Of quiet. While commits come quickly, reusing the files and the log is far faster.
+SCRUB_AFTER_S = 30.0
 _EPOCH_S = time.time() - time.monotonic()
 
 
@@ -60,7 +62,7 @@ class Shell:
         self._free, self._inbox = asyncio.Event(), Inbox()
         self._free.set()
         self._timer: asyncio.TimerHandle | None = None
-        self._wake_s = math.inf
+        self._wake_s = self._scrub_s = math.inf
         self._reported_connected, self._next_news_s = False, 0.0
         self._logs: dict[str, BinaryIO] = {}
         echo = topics.echo(federation, party)
@@ -92,7 +94,7 @@ class Shell:
         self._worker, self._writer = Worker(), Worker()
         helpers: list[asyncio.Future[Any]] = [
             asyncio.create_task(self._connection.keep_up()),
-            asyncio.create_task(self._report()),
+            asyncio.create_task(self._keep_house()),
         ]
         try:
             self._step()
@@ -153,6 +155,7 @@ class Shell:
 
     def _commit(self, commit: Commit) -> None:
         self._store.commit(commit)
+        self._scrub_s = now_s() + SCRUB_AFTER_S
         for name, line in commit.lines:
             if name in self._logs:
                 self._logs[name].write(line)
@@ -182,9 +185,12 @@ class Shell:
         self._timer, self._wake_s = None, math.inf
         self._step()
 
-    async def _report(self) -> None:
+    async def _keep_house(self) -> None:
         while True:
             self._write_status(running=True)
+            if now_s() >= self._scrub_s and self._free.is_set():
+                self._scrub_s = math.inf
+                self._store.scrub()
             await asyncio.sleep(self._outputs.status_every_s)
 
     def _write_status(self, *, running: bool) -> None:

@@ -62,6 +62,7 @@ class Store:
             raise FedqError(f"{self.folder} was written by a newer fedq.", "Upgrade fedq.")
         self._db.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;"
+            "PRAGMA fullfsync = ON;"  # On macOS, a plain fsync stops at the drive's cache.
             f"PRAGMA wal_autocheckpoint = 256; {_SCHEMA} PRAGMA user_version = {STATE_VERSION};"
         )
         self._files = dict(self._db.execute("SELECT key, file FROM facts WHERE file IS NOT NULL"))
@@ -103,6 +104,12 @@ class Store:
                     self._spares[file] = self._path(file).stat().st_size
             self._files |= {key: file for key, _, _, file, _ in rows if file}
             self._trim_spares(_SPARE_FILES)
+
+    def scrub(self) -> None:
+        """Deleted values linger in spare files and in SQLite's write-ahead log. Remove both."""
+        with self._explained():
+            self._trim_spares(0)
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _row(
         self, key: str, value: bytes | Array

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 import pytest
 
-from fedq.protocol.node import Ending, Host, Node
+from fedq.protocol.node import Commit, Ending, Host, Node
 from fedq.runtime.endpoint import Endpoint
 from fedq.runtime.shell import Outputs, Shell, now_s
 from fedq.runtime.store import Store
@@ -116,3 +116,35 @@ async def test_an_error_in_a_step_ends_the_node(broker, tmp_path, error):
         shell.go.set()
         with pytest.raises((KeyError, RuntimeError)):
             await running
+
+
+async def test_a_deleted_value_leaves_the_disk_once_commits_pause(broker, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedq.runtime.shell.SCRUB_AFTER_S", 0)
+    secret = os.urandom(32)
+
+    def on_disk():
+        return any(secret in path.read_bytes() for path in (tmp_path / "state").iterdir())
+
+    with Store(tmp_path / "state") as store:
+        store.commit(Commit({"small": secret, "large": secret * 100_000}, []))
+        store.commit(Commit({"small": None, "large": None}, []))
+        assert on_disk()
+        node = Scribe(Host(store, os.urandom, now_s()))
+        outputs = Outputs(tmp_path, (), status_every_s=0.01)
+        shell = Shell(node, store, outputs, Endpoint(broker.url), "f", "scribe")
+        running = asyncio.create_task(shell.run())
+        async with asyncio.timeout(10):
+            while on_disk():
+                await asyncio.sleep(0.01)
+        running.cancel()
+        await asyncio.wait([running])
+
+
+async def test_a_log_that_is_ahead_of_the_state_is_kept(broker, tmp_path):
+    (tmp_path / "audit.jsonl").write_text("{}\n")
+    with Store(tmp_path / "state") as store:
+        node = Scribe(Host(store, os.urandom, now_s()))
+        node.due_s = 0
+        outputs = Outputs(tmp_path, ("audit",))
+        await Shell(node, store, outputs, Endpoint(broker.url), "f", "scribe").run()
+    assert sorted(path.read_text() for path in tmp_path.glob("audit*.jsonl")) == ["", "{}\n"]
