@@ -9,6 +9,7 @@ from fedq.job import parse_job
 from fedq_scenarios.bench import idle
 from fedq_scenarios.local.federation import LocalFederation
 from fedq_scenarios.local.workspace import Plan
+from fedq_scenarios.simulator.simulation import Hooks
 from support.simulated import custom_job, simulate, summary_of
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,7 @@ def test_memory_disk_and_files_stay_flat_over_ten_thousand_groups(tmp_path):
 @pytest.mark.parametrize("private", [False, True])
 @pytest.mark.parametrize("count", [10, 100, 1000])
 def test_many_simulated_sites_train(tmp_path, count, private):
+    """Its figure is for the middle three fifths of the updates, so without joining and ending."""
     updates = max(10, 2000 // count)
     job = (
         {"task": {"kind": "custom"}, "training": {"updates": updates}}
@@ -54,10 +56,14 @@ def test_many_simulated_sites_train(tmp_path, count, private):
         else custom_job(updates)
     )
     sites = [{"name": "site", "count": count, "link": {"up_s": 1800, "down_s": 600}}]
-    began_s = time.process_time()
-    summary = summary_of(simulate(tmp_path, job=job, sites=sites, duration_s=10**6))
-    landed = sum(summary["updates"].values())
-    each_ms = 1000 * (time.process_time() - began_s) / landed
-    print(f"{count} sites, DP {private}: {each_ms:.1f} ms an update")
+    cpu_s = {}
+    hooks = Hooks(on_version=lambda _, version, __: cpu_s.update({version: time.process_time()}))
+    run = simulate(tmp_path, hooks, job=job, sites=sites, duration_s=10**6)
+    ledger = [line for line in run.log("ledger") if line["version"] in cpu_s]
+    first, last = (ledger[len(ledger) * fifths // 5]["version"] for fifths in (1, 4))
+    landed = sum(len(line["sites"]) for line in run.log("ledger")[first:last])
+    each_ms = 1000 * (cpu_s[last] - cpu_s[first]) / landed
+    print(f"{count} sites, DP {private}: {each_ms:.2f} ms an update")
+    summary = summary_of(run)
     assert summary["state"] == "done"
-    assert landed > 0.9 * updates * count
+    assert sum(summary["updates"].values()) > 0.9 * updates * count

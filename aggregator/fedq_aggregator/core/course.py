@@ -31,6 +31,8 @@ class Course:
         self.end: End | None = None
         # Sites that have neither joined nor gone since the aggregator started.
         self.awaited = dict.fromkeys(federation.sites)
+        self._present: set[str] = set()
+        self._gone: set[str] = set()
         self._quorum_s = math.inf
         if (earlier := federation.setup.earlier_model) and not self._host.keys("profiles"):
             self._host.put("earlier_model", np.frombuffer(earlier, np.uint8))
@@ -67,6 +69,9 @@ class Course:
         for site in federation.changed.values():
             if site.status and (site.gone or site.record.state in ("joined", "spent")):
                 self.awaited.pop(site.name, None)
+            present = site.in_job and site.name not in self.awaited
+            for names, belongs in (self._present, present), (self._gone, site.gone):
+                (names.add if belongs else names.discard)(site.name)
         if self.end:
             return
         for inquiry in self.inquiries:
@@ -82,12 +87,9 @@ class Course:
 
     def _await_sites(self) -> None:
         federation, timing, least = self._federation, self._federation.timing, self._min_size
-        sites = federation.sites.values()
-        if sum(not site.gone for site in sites) < least:
+        if len(federation.sites) - len(self._gone) < least:
             return self._finish(Ending(too_few_sites(federation)))
-        present = (site for site in sites if site.name not in self.awaited and not site.gone)
-        profiles = {site.name: site.profile for site in present if site.profile}
-        if len(profiles) < least or (self.awaited and federation.setup.wait_for_all):
+        if len(self._present) < least or (self.awaited and federation.setup.wait_for_all):
             return None
         self._quorum_s = min(self._quorum_s, self._host.now)
         # Only a GWAS waits for its named sites.
@@ -96,7 +98,8 @@ class Course:
             return federation.timers.set("start", deadline_s, lambda: None)
         if self.awaited:
             self._host.log("warning", "starting without some sites", absent=list(self.awaited))
-        return self._begin_study(profiles)
+        present = (federation.sites[name] for name in sorted(self._present))
+        return self._begin_study({site.name: site.profile for site in present if site.profile})
 
     @property
     def _min_size(self) -> int:
