@@ -119,10 +119,11 @@ def lines(found: Status) -> list[str]:
         if found["running"] and found["version"]:
             progress += f", the last {spoken(found['since_landing_s'])} ago"
         said.append(progress)
+    trains = not job["settings"]["task"]["kind"].startswith("gwas")
     said += [
         *found["why"],
         "",
-        *_site_table(found["sites"], found["running"] and found["connected"]),
+        *_site_table(found["sites"], found["running"] and found["connected"], trains),
     ]
     for group in found["groups"]:
         said.append(
@@ -137,13 +138,13 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def _site_table(sites: dict[str, Status], connected: bool) -> list[str]:
+def _site_table(sites: dict[str, Status], connected: bool, trains: bool) -> list[str]:
     """Unless the aggregator is `connected`, it cannot tell who is online."""
 
     def number(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
-    rows = [("SITE", "LINK", "STATE", "SAMPLES", "LANDED", "STALENESS", "ε")]
+    rows: list[tuple[str, ...]] = [("SITE", "LINK", "STATE", "SAMPLES", "LANDED", "STALENESS", "ε")]
     rows += [
         (
             name,
@@ -156,5 +157,6 @@ def _site_table(sites: dict[str, Status], connected: bool) -> list[str]:
         )
         for name, site in sites.items()
     ]
+    rows = rows if trains else [row[:4] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

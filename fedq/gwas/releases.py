@@ -19,7 +19,7 @@ CORRECTION, SITE_COVARIATES = "genomic_control_changed", "site_covariates_change
 CHANGES = {
     HOLDERS: "other sites",
     RELEASED_ELSEWHERE: "other sites",
-    RELEASES_FORGOTTEN: "sites that a restored backup has forgotten",
+    RELEASES_FORGOTTEN: "unknown sites, if at all (a restored backup has lost the record)",
     DATA: "other data",
     CORRECTION: "another genomic control",
     SITE_COVARIATES: "other site covariates",

@@ -5,6 +5,7 @@ import logging
 import socket
 import ssl
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self
 
 import aiomqtt
@@ -71,7 +72,8 @@ def _handshake(endpoint: "Endpoint", plain: socket.socket) -> str:
         with endpoint.tls_context().wrap_socket(
             plain, server_hostname=endpoint.address.host
         ) as secured:
-            until = (secured.getpeercert() or {}).get("notAfter")
+            expires_s = ssl.cert_time_to_seconds(str((secured.getpeercert() or {})["notAfter"]))
+            until = datetime.fromtimestamp(expires_s, UTC).date()
             found = f"accepted both ways over {secured.version()}; the broker's lasts until {until}"
             secured.settimeout(_VERDICT_S)
             try:

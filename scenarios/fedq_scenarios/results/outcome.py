@@ -46,9 +46,8 @@ def conclude(
     unmet = [f"{party} failed: {cause}" for party, cause in errors.items()]
     for name, wanted in msgspec.structs.asdict(expect).items():
         if wanted is not None and not _meets(name, wanted, found[name]):
-            unmet.append(
-                f"expected {name} = {wanted}, but found {found[name]}".replace("None", "none")
-            )
+            shown = f"{value:.6g}" if isinstance(value := found[name], float) else value
+            unmet.append(f"expected {name} = {wanted}, but found {shown}".replace("None", "none"))
     return Outcome(out, summary, loss, unmet)
 
 
