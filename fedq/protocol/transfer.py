@@ -101,10 +101,12 @@ class Sender:
             fits = source.size - start <= min(self._chunk_bytes, room)
             stop = source.size if fits else min(source.size, start + whole)
             self._unasked_bytes += stop - start
-            # A reply costs as much to handle as a chunk, so ask only for those that are needed.
             ask = source.size - start > room and self._unasked_bytes >= window // 2
-            if room - (stop - start) < whole:
-                ask = ask or not any(chunk.wants_reply for chunk in self.in_flight)
+            if room - (stop - start) < whole and not ask:
+                # A reply costs as much to handle as a chunk. But where the link sets the window,
+                # the delay at a full one is what sizes it.
+                asked = any(chunk.wants_reply for chunk in self.in_flight)
+                ask = not asked or window < self.granted_bytes
             if ask:
                 self._unasked_bytes = 0
             self.in_flight.append(Chunk(stream, start, stop, counter, now, ask, window))
