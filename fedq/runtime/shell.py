@@ -14,7 +14,7 @@ import structlog
 
 from fedq.protocol import topics
 from fedq.protocol.node import Commit, Effects, Event, Finished, Node, Work
-from fedq.runtime.allocator import reuse_freed_memory
+from fedq.runtime.allocator import reuse_freed_memory, reuse_freed_models
 from fedq.runtime.connection import Connection
 from fedq.runtime.endpoint import Endpoint
 from fedq.runtime.exports import STATUS_LIFE_S, rewrite_log, set_aside_if_ahead, write_status
@@ -179,6 +179,8 @@ class Shell:
             self._timer = self._loop.call_later(effects.wake_s - now_s(), self._wake)
 
     def _start(self, work: Work) -> None:
+        if work.kind == "training":
+            reuse_freed_models()
         self._worker.submit(work.run, lambda finished: self._step([finished]))
 
     def _wake(self) -> None:
