@@ -215,6 +215,11 @@ class Node(ABC):
     # Set once the node has no more to do.
     ending: Ending | None = None
 
+    @property
+    def trains(self) -> bool:
+        """Whether it has begun to handle models."""
+        return False
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.connected = False

@@ -167,6 +167,8 @@ class Shell:
         news |= any(entry.level != "debug" for entry in effects.logged)
         if news and now_s() >= self._next_news_s:
             self._write_status(running=True)
+        if self._node.trains:
+            reuse_freed_models()
         self._connection.publish(effects.packets)
         for work in effects.work:
             self._start(work)
@@ -179,8 +181,6 @@ class Shell:
             self._timer = self._loop.call_later(effects.wake_s - now_s(), self._wake)
 
     def _start(self, work: Work) -> None:
-        if work.kind == "training":
-            reuse_freed_models()
         self._worker.submit(work.run, lambda finished: self._step([finished]))
 
     def _wake(self) -> None:

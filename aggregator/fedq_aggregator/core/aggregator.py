@@ -49,6 +49,10 @@ class Aggregator(Node):
             site.link.window_bytes = min(window, MAX_WINDOW_BYTES)
         self.federation.chronicle("started")
 
+    @property
+    def trains(self) -> bool:
+        return self.course.training is not None
+
     def on_connect(self) -> None:
         for site in self.federation.sites.values():
             site.link.on_connect()

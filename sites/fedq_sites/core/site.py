@@ -36,6 +36,10 @@ class Site(Node):
         self._newest_roster = roster.revision
         self._leave_by_s = math.inf
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.participation and self.participation.updates)
+
     def on_connect(self) -> None:
         self.link.on_connect()
 
