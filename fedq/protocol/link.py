@@ -93,7 +93,7 @@ class Link:
         self._asked_s, self._retries = math.inf, 0
         self.ask()
 
-    def will(self) -> bytes:
+    def will(self) -> bytearray:
         """Call once before each connection."""
         self._connection += 1
         return self._sealer.seal(encode(Header(self._session, self._connection, 0)))
@@ -132,7 +132,7 @@ class Link:
 
     # Receiving
 
-    def receive(self, packet: bytes, on_state: Callable[[msgspec.Raw], None]) -> None:
+    def receive(self, packet: bytearray, on_state: Callable[[msgspec.Raw], None]) -> None:
         raw, chunk = self._sealer.unseal(packet)
         header = decode(bytes(raw), Header)
         if header.counter == 0:
@@ -212,7 +212,7 @@ class Link:
         if self.online and self._host.now >= self._asked_s + self.silence_s:
             self._go_offline()
 
-    def packets(self, state: Callable[[], Message]) -> list[bytes]:
+    def packets(self, state: Callable[[], Message]) -> list[bytearray]:
         now = self._host.now
         if now >= self._retry_s and (self.online or self._calls):
             self._must_ask, self._retries = True, self._retries + 1
@@ -244,7 +244,7 @@ class Link:
             self._evicted,
         )
 
-    def _build(self, report: Report | None) -> list[bytes]:
+    def _build(self, report: Report | None) -> list[bytearray]:
         packets = []
         if report and len(report.state) > BLOCK_BYTES // 2:
             packets.append(self._seal(self._must_ask, report))
@@ -265,7 +265,7 @@ class Link:
         stream: str = "",
         offset: int = 0,
         content: bytes | memoryview = b"",
-    ) -> bytes:
+    ) -> bytearray:
         self._counter += 1
         header = Header(
             self._session, self._connection, self._counter, wants_reply, report, stream, offset

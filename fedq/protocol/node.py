@@ -22,7 +22,8 @@ from fedq.protocol.identity import Entropy
 
 T = TypeVar("T")
 Array = NDArray[Any]
-Packet = tuple[str, bytes]  # A topic and its payload.
+# A topic and its payload. Nobody changes a payload, but making `bytes` of it would be a copy.
+Packet = tuple[str, bytearray]
 
 # The longest that a write waits when no packet depends on it.
 FLUSH_S = 1.0
@@ -38,7 +39,7 @@ class Disconnected(msgspec.Struct, frozen=True, tag=True):
 
 class Received(msgspec.Struct, frozen=True, tag=True):
     topic: str
-    payload: bytes
+    payload: bytearray
 
 
 class Finished(msgspec.Struct, frozen=True, tag=True):
@@ -96,7 +97,8 @@ class Effects:
         """Of the packets and log lines, which between them follow from everything else."""
         lines = self.commit.lines if self.commit else []
         state = blake3()
-        for name, content in (*self.packets, *lines):
+        entries: list[tuple[str, bytes | bytearray]] = [*self.packets, *lines]
+        for name, content in entries:
             state.update(name.encode()).update(content)
         return state.digest(8)
 
@@ -165,7 +167,7 @@ class Host:
     def flush(self) -> None:
         self._flush_s = self.now
 
-    def publish(self, topic: str, packets: list[bytes]) -> None:
+    def publish(self, topic: str, packets: list[bytearray]) -> None:
         self._effects.packets += [(topic, packet) for packet in packets]
 
     def start(
@@ -257,7 +259,7 @@ class Node(ABC):
         return None
 
     @abstractmethod
-    def on_packet(self, topic: str, payload: bytes) -> None: ...
+    def on_packet(self, topic: str, payload: bytearray) -> None: ...
 
     @abstractmethod
     def on_connect(self) -> None: ...

@@ -8,6 +8,7 @@ across restarts, restored backups or copies of a site.
 
 import hashlib
 
+import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -30,14 +31,15 @@ class Sealer:
         self._receiving = digest("link", peer, identity.public, key=secret)
         self._entropy = entropy
 
-    def seal(self, header: bytes, chunk: bytes | memoryview = b"") -> bytes:
+    def seal(self, header: bytes, chunk: bytes | memoryview = b"") -> bytearray:
         salt = self._entropy(_SALT_END - 1)
         plain = b"".join((len(header).to_bytes(4, "little"), header, chunk))
-        return b"".join(
-            (_VERSION, salt, _cipher(self._sending, salt).encrypt(_NONCE, plain, _VERSION))
-        )
+        packet = bytearray(_SALT_END + len(plain) + _TAG_BYTES)
+        packet[:_SALT_END], sealed = _VERSION + salt, memoryview(packet)[_SALT_END:]
+        _cipher(self._sending, salt).encrypt_into(_NONCE, plain, _VERSION, sealed)
+        return packet
 
-    def unseal(self, packet: bytes) -> tuple[memoryview, memoryview]:
+    def unseal(self, packet: bytearray) -> tuple[memoryview, memoryview]:
         """The header and the chunk."""
         if len(packet) > MAX_PACKET_BYTES:
             raise Rejected("oversized")
@@ -46,9 +48,11 @@ class Sealer:
         if packet[0] != WIRE_VERSION:
             newer = WIRE_VERSION < packet[0] < 32
             raise Rejected("newer_wire_version_upgrade_fedq" if newer else "malformed")
-        cipher = _cipher(self._receiving, packet[1:_SALT_END])
+        cipher = _cipher(self._receiving, bytes(packet[1:_SALT_END]))
+        # `decrypt` would first fill its result with zeros.
+        plain = np.empty(len(packet) - _SALT_END - _TAG_BYTES, np.uint8).data
         try:
-            plain = memoryview(cipher.decrypt(_NONCE, memoryview(packet)[_SALT_END:], _VERSION))
+            cipher.decrypt_into(_NONCE, memoryview(packet)[_SALT_END:], _VERSION, plain)
         except InvalidTag:
             raise Rejected("forged") from None
         header_end = 4 + int.from_bytes(plain[:4], "little")

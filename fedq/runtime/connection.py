@@ -79,7 +79,7 @@ class Connection:
     async def _connect_once(self) -> None:
         self._last_will = self._will()
         will = aiomqtt.Will(*self._last_will) if self._last_will else None
-        echo, echoed = Received(self._echo_topic, os.urandom(16)), asyncio.Event()
+        echo, echoed = Received(self._echo_topic, bytearray(os.urandom(16))), asyncio.Event()
 
         def for_the_node(message: Received) -> bool:
             if message == echo:

@@ -17,9 +17,10 @@ from functools import partial
 from itertools import chain
 
 import aiomqtt
-from paho.mqtt.client import Client, MQTTMessage
+from paho.mqtt.client import Client
 
 from fedq.protocol.node import Packet, Received
+from fedq.runtime import publishing
 from fedq.runtime.inbox import TOPIC_BYTES
 
 # So that a flood cannot keep the node from answering.
@@ -54,7 +55,8 @@ class Session:
             await converse()
             await asyncio.Future()
 
-        paho.on_message, paho.on_publish = self._keep, None
+        publishing.deliver_to(paho, self._incoming.append)
+        paho.on_publish = None
         paho.on_socket_register_write = self._want_write
         paho.disable_logger()
         talking = asyncio.create_task(connect_and_converse())
@@ -78,10 +80,6 @@ class Session:
             await asyncio.sleep(0)
 
     # Reading
-
-    def _keep(self, _client: object, _userdata: object, message: MQTTMessage) -> None:
-        with suppress(UnicodeDecodeError):  # Of the topic.
-            self._incoming.append(Received(message.topic, bytes(message.payload)))
 
     def _read(self) -> None:
         if self._next_read:  # Or each turn of a flood would add one more read to the next turn.
@@ -117,7 +115,7 @@ class Session:
             self._write()
 
     def _write(self) -> None:
-        """paho copies what it is given, so it gets a packet only when it has written the last."""
+        """Framing copies a packet, so paho gets one only when it has written the last."""
         paho = self._paho
         if self._broken.done():
             return
@@ -125,7 +123,7 @@ class Session:
         while self._outgoing and not paho.want_write():
             topic, payload = self._outgoing.popleft()
             self._outgoing_bytes[topic] -= len(payload)
-            paho.publish(topic, payload)
+            publishing.publish(paho, topic, payload)
         paho.on_socket_register_write = self._want_write
         if paho.want_write():
             self.drained.clear()

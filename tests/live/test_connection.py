@@ -212,13 +212,20 @@ async def test_a_publish_just_as_the_broker_dies_watches_no_closed_socket():
 
 
 @pytest.mark.parametrize(
-    "junk", [b"\x30\x00", b"\xf0\x00", b"\x30\xff\xff\xff\xff\xff", b"\x90\x01\x00", b"\x40\x00"]
+    "junk",
+    [
+        *(b"\x30\x00", b"\xf0\x00", b"\x30\xff\xff\xff\xff\xff", b"\x90\x01\x00", b"\x40\x00"),
+        b"\x30\x04\0\0hi",  # No topic.
+        b"\x30\x06\0\x05to/a",  # A topic that runs past the end.
+        b"\x32\x0a\0\x04to/a\0\x01hi",  # A higher QoS than we subscribed at.
+    ],
 )
 async def test_a_malformed_packet_costs_only_the_connection(junk):
     async with mock_broker() as (url, _, writers), Party(url) as a:
         await a.connected()
         writers[0].write(junk)
         await a.connected(2)
+        assert not a.had(Received)
 
 
 async def test_a_flood_that_nobody_reads_is_bounded_and_spares_other_topics():

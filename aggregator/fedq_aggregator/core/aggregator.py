@@ -58,7 +58,7 @@ class Aggregator(Node):
             site.link.on_connect()
             self.federation.stirred[site.name] = site
 
-    def on_packet(self, topic: str, payload: bytes) -> None:
+    def on_packet(self, topic: str, payload: bytearray) -> None:
         site = self.federation.sites.get(topics.party_of(topic))
         if site is None:
             raise Rejected("unknown_site")

@@ -22,7 +22,7 @@ class Uploads:
         # By stream, site and offset.
         self._chunks: dict[tuple[str, str], dict[int, bytes]] = defaultdict(dict)
 
-    def hear(self, topic: str, payload: bytes) -> bool:
+    def hear(self, topic: str, payload: bytearray) -> bool:
         """Whether the packet is part of an upload."""
         if not topics.is_uplink(topic):
             return False

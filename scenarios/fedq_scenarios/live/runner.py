@@ -170,6 +170,6 @@ class _Run:
 
 def _is_mid_upload(sealer: Sealer, payload: bytes) -> bool:
     with suppress(Rejected):  # Such as an echo.
-        raw, chunk = sealer.unseal(payload)
+        raw, chunk = sealer.unseal(bytearray(payload))
         return is_mid_upload(decode(bytes(raw), Header), chunk)
     return False

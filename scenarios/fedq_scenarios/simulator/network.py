@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fedq.protocol import topics
-from fedq.protocol.node import Connected, Disconnected, Event, Received
+from fedq.protocol.node import Connected, Disconnected, Event, Packet, Received
 from fedq.runtime.endpoint import Endpoint
 from fedq_scenarios.scenario import AGGREGATOR, Faults
 from fedq_scenarios.schedule.faults import delays_s
@@ -18,8 +18,6 @@ from fedq_scenarios.simulator.clock import Clock
 KEEPALIVE_S = float(Endpoint.keepalive_s)
 BROKER_PATIENCE_S = 1.5 * KEEPALIVE_S  # As MQTT prescribes.
 _HANDSHAKE_TRIPS = 6
-
-Packet = tuple[str, bytes]
 
 
 @dataclass(eq=False)

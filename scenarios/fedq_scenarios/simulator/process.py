@@ -8,11 +8,11 @@ from typing import Generic, Protocol, TypeVar
 
 from fedq.errors import BrokenInvariantError
 from fedq.protocol.masks import KeyedEntropy
-from fedq.protocol.node import Commit, Effects, Event, Host, Node, Work
+from fedq.protocol.node import Commit, Effects, Event, Host, Node, Packet, Work
 from fedq_scenarios.scenario import Faults, SiteSpec
 from fedq_scenarios.simulator.clock import Clock
 from fedq_scenarios.simulator.memory import MemoryStore
-from fedq_scenarios.simulator.network import Network, Packet, Port
+from fedq_scenarios.simulator.network import Network, Port
 
 N = TypeVar("N", bound=Node)
 _MOST_STEPS_IN_AN_INSTANT = 100_000

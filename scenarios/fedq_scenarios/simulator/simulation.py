@@ -12,7 +12,7 @@ import numpy as np
 from fedq.contract import Charge, Learner
 from fedq.errors import FedqError
 from fedq.protocol.identity import Identity, Roster
-from fedq.protocol.node import Array, Commit, Effects, Event, Host, Node
+from fedq.protocol.node import Array, Commit, Effects, Event, Host, Node, Packet
 from fedq.runtime.endpoint import DEFAULT_CHUNK_BYTES
 from fedq.tasks.custom import load_trainer
 from fedq_aggregator.core.aggregator import Aggregator
@@ -23,7 +23,7 @@ from fedq_scenarios.scenario import AGGREGATOR, BROKER, Scenario, SiteSpec
 from fedq_scenarios.schedule.agenda import Agenda, Step, late_joiners
 from fedq_scenarios.simulator.audit import Audit
 from fedq_scenarios.simulator.clock import Clock
-from fedq_scenarios.simulator.network import Network, Packet
+from fedq_scenarios.simulator.network import Network
 from fedq_scenarios.simulator.process import N, Process
 from fedq_scenarios.simulator.wiretap import Wiretap
 from fedq_sites.core.setup import Grant, JobRequest, SiteSetup

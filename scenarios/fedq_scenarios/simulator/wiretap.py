@@ -59,7 +59,7 @@ class Wiretap:
         """Its state was lost or set back, and with it what it had released."""
         self._released_to = {key: to for key, to in self._released_to.items() if key[0] != site}
 
-    def on_packet(self, site: str, payload: bytes) -> bool:
+    def on_packet(self, site: str, payload: bytearray) -> bool:
         """Whether it is a chunk from part-way through an upload."""
         raw, chunk = self._sealers[site].unseal(payload)
         header = decode(bytes(raw), Header)

@@ -11,7 +11,7 @@ from fedq.job import Job
 from fedq.protocol import topics
 from fedq.protocol.link import Link
 from fedq.protocol.messages import Brief, Signed, Status, Terms
-from fedq.protocol.node import Ending, Host, Node
+from fedq.protocol.node import Ending, Host, Node, Packet
 from fedq_sites.core.ledger import PrivacyLedger
 from fedq_sites.core.participation import Participation
 from fedq_sites.core.seat import Seat, job_prefix
@@ -43,10 +43,10 @@ class Site(Node):
     def on_connect(self) -> None:
         self.link.on_connect()
 
-    def will(self) -> tuple[str, bytes]:
+    def will(self) -> Packet:
         return self._topic, self.link.will()
 
-    def on_packet(self, topic: str, payload: bytes) -> None:
+    def on_packet(self, topic: str, payload: bytearray) -> None:
         self.link.receive(payload, self._on_brief)
 
     def advance(self) -> float:

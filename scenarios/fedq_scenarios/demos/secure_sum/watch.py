@@ -15,6 +15,7 @@ from fedq.contract import decode
 from fedq.errors import BrokenInvariantError, FedqError
 from fedq.job import parse_job
 from fedq.protocol import topics
+from fedq.protocol.node import Packet
 from fedq.provisioning.federation import AGGREGATOR, FederationFolder
 from fedq.runtime.endpoint import parse_address
 from fedq.runtime.store import Store
@@ -40,10 +41,10 @@ _LATE_S, _PATIENCE_S = 1.5, 120.0
 
 @dataclass(frozen=True)
 class Sighting:
-    packets: list[tuple[str, bytes]]
+    packets: list[Packet]
     uploads: Uploads
     # By site: the packet that held its upload, and its update as it lay on its own disk.
-    carriers: dict[str, tuple[str, bytes]]
+    carriers: dict[str, Packet]
     updates: dict[str, UpdateRecord]
     # What the aggregator reported while it waited for the late site.
     version_meanwhile: int
@@ -83,12 +84,12 @@ def watch(folder: Path) -> Sighting:
 
 
 @contextmanager
-def _listening(url: str) -> Iterator[list[tuple[str, bytes]]]:
+def _listening(url: str) -> Iterator[list[Packet]]:
     """All that the parties say to each other through the demo's own broker."""
-    packets: list[tuple[str, bytes]] = []
+    packets: list[Packet] = []
     client, subscribed = Client(CallbackAPIVersion.VERSION2), threading.Event()
     client.on_message = lambda _, __, message: packets.append(
-        (message.topic, bytes(message.payload))
+        (message.topic, bytearray(message.payload))
     )
     client.on_connect = lambda *_: client.subscribe(_TOPICS)  # type: ignore[assignment]
     client.on_subscribe = lambda *_: subscribed.set()
