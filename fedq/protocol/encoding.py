@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from blake3 import blake3
 
@@ -75,23 +76,53 @@ class Grid:
         return [span / limit for span, limit in zip(self.ranges, self.limits, strict=True)]
 
 
+class Rounding(msgspec.Struct, frozen=True):
+    """How one member's values become words. It holds no key, so it may outlive the update's."""
+
+    # By tensor: words for each unit of a value, and what a word is worth before weighting.
+    factors: list[float]
+    worths: list[float]
+    dither_start: int
+
+    def words(self, flat: Array, tensor: int, span: slice, scratch: Array) -> Array:
+        scaled = scratch[: span.stop - span.start]
+        np.multiply(flat[span], self.factors[tensor], out=scaled)
+        at = (span.start + self.dither_start) % DITHER_PERIOD
+        scaled += _dither()[at : at + scaled.size]
+        np.rint(scaled, out=scaled)
+        return scaled
+
+    def sent(self, layout: Layout, flat: Array) -> Iterator[tuple[slice, Array, float]]:
+        """The parameters as they were really sent: (where, words, what a word is worth)."""
+        scratch = _scratch(layout)
+        for tensor, whole in enumerate(layout.spans):
+            if not layout.tensors[tensor].statistic:
+                for span in pieces(whole, DITHER_PERIOD):
+                    yield span, self.words(flat, tensor, span, scratch), self.worths[tensor]
+
+
+def _scratch(layout: Layout) -> Array:
+    return np.empty(min(layout.size, DITHER_PERIOD), layout.dtype)
+
+
 class Encoder:
     """One member's plain words. `secret` is the update's own, and fixes all that is random here."""
 
     def __init__(
         self, grid: Grid, values: Values, weight: float, staleness_weight: float, secret: bytes
     ) -> None:
-        self._grid, self._values, self._weight, layout = grid, values, weight, grid.layout
+        self._grid, self._values, layout = grid, values, grid.layout
         self._noise = blake3(key=digest("void", key=secret))
-        self._dither_start = int.from_bytes(digest("dither", key=secret)[:2], "little")
         self._stops = [span.stop for span in layout.spans]
-        self._factors, self._overflowed = [], []
+        factors, self._overflowed = [], []
         for number, (tensor, peak) in enumerate(zip(layout.tensors, values.peaks, strict=True)):
             scale, span = 1.0 if tensor.statistic else staleness_weight, grid.ranges[number]
             self._overflowed.append(peak * scale > span)
             scale = span / peak if self._overflowed[-1] else scale
-            self._factors.append(weight * scale / grid.units[number])
-        self._scratch = np.empty(min(layout.size, DITHER_PERIOD), layout.dtype)
+            factors.append(weight * scale / grid.units[number])
+        dither_start = int.from_bytes(digest("dither", key=secret)[:2], "little")
+        self.rounding = Rounding(factors, [unit / weight for unit in grid.units], dither_start)
+        self._scratch = _scratch(layout)
 
     @property
     def fills(self) -> list[Fill]:
@@ -103,18 +134,13 @@ class Encoder:
         statistics = self._grid.layout.parameters
         return [self._fill, lambda index, words: self._fill(statistics + index, words), flags]
 
-    def sent(self) -> Iterator[tuple[slice, Array, float]]:
-        """The parameters as they were really sent: (where, words, what a word is worth)."""
-        for tensor, span in self._pieces(0, self._grid.layout.parameters):
-            yield span, self._round(tensor, span), self._grid.units[tensor] / self._weight
-
     def _fill(self, index: int, words: Array) -> None:
         for tensor, span in self._pieces(index, index + words.size):
             part = words[span.start - index : span.stop - index]
             if self._overflowed[tensor] and self._grid.widths[tensor] == 32:
                 part[:] = np.frombuffer(self._noise.digest(part.nbytes, seek=4 * span.start), "<i4")
             else:
-                part[:] = self._round(tensor, span)
+                part[:] = self.rounding.words(self._values.flat, tensor, span, self._scratch)
 
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, slice]]:
         tensor = bisect_right(self._stops, start)
@@ -123,11 +149,3 @@ class Encoder:
             for span in pieces(slice(start, end), DITHER_PERIOD):
                 yield tensor, span
             start, tensor = end, tensor + 1
-
-    def _round(self, tensor: int, span: slice) -> Array:
-        scaled = self._scratch[: span.stop - span.start]
-        np.multiply(self._values.flat[span], self._factors[tensor], out=scaled)
-        at = (span.start + self._dither_start) % DITHER_PERIOD
-        scaled += _dither()[at : at + scaled.size]
-        np.rint(scaled, out=scaled)
-        return scaled

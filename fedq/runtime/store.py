@@ -18,9 +18,9 @@ from xxhash import xxh3_128_digest
 from fedq.errors import FedqError
 from fedq.protocol.node import Array, Commit
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _INLINE_BYTES = 128 << 10
-_SPARE_FILES = 3
+_SPARE_FILES = 5  # As many as a site frees when it writes its memory.
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS facts (
     key TEXT PRIMARY KEY, form TEXT, hash BLOB NOT NULL, file INTEGER, value BLOB

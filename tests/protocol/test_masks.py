@@ -82,9 +82,8 @@ def test_rounding_is_unbiased_for_each_value():
     grid = Grid(layout, 8, [1.0], 3)
     values = np.array([0.0, 0.1, -0.37, 2.5], np.float32) * np.float32(grid.units[0])
     secrets = [str(number).encode() for number in range(4000)]
-    sent = [
-        next(Encoder(grid, Values(values, [0]), 1, 1, each).sent())[1].copy() for each in secrets
-    ]
+    roundings = [Encoder(grid, Values(values, [0]), 1, 1, each).rounding for each in secrets]
+    sent = [next(rounding.sent(layout, values))[1] for rounding in roundings]
     np.testing.assert_allclose(np.mean(sent, axis=0), [0, 0.1, -0.37, 2.5], atol=0.025)
     assert not np.array(sent)[:, 0].any()
 

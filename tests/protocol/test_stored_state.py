@@ -51,7 +51,7 @@ def test_a_stored_run_resumes_whole(tmp_path, version, job):
 def store_a_run(job):
     Path(f"{job}.toml").write_text(JOBS[job])
     run, ledger = subprocess.Popen([FEDQ, *command(job)]), Path(job, "ledger.jsonl")
-    while not ledger.exists() or ledger.read_text().count("\n") < 5:
+    while not ledger.exists() or ledger.read_text().count("\n") < 7:
         time.sleep(0.001)
     run.kill()
     time.sleep(2)

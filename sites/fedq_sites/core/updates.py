@@ -13,7 +13,7 @@ import msgspec
 from fedq.contract import Learner
 from fedq.errors import Rejected
 from fedq.protocol import rule
-from fedq.protocol.encoding import Encoder, Grid, Values
+from fedq.protocol.encoding import Encoder, Grid, Rounding, Values
 from fedq.protocol.layout import Layout
 from fedq.protocol.messages import (
     Brief,
@@ -53,7 +53,7 @@ class Update:
     key: str
     record: UpdateRecord = field(repr=False)
     values: Array = field(repr=False)
-    encoder: Encoder | None = None
+    rounding: Rounding | None = None
 
 
 class Updates:
@@ -61,7 +61,7 @@ class Updates:
         self._seat, self._host, self._layout, self._subject = seat, seat.host, layout, subject
         self.learner: Learner | None = None
         self.progress = seat.host.get(seat.prefix + "progress", Progress) or Progress()
-        self.memory = Memory(seat.host, seat.prefix)
+        self.memory = Memory(seat.host, seat.prefix, layout)
         self.offered: Update | None = None
         self.spent: dict[bytes, Update] = {}
         self.training = False
@@ -209,8 +209,9 @@ class Updates:
         grid = Grid(self._layout, self._seat.job.groups.bits, head.ranges, len(offers))
         weight = rule.staleness_weight(head.clock - offers[me].base_clock)
         values = Values(update.values, record.peaks, record.unchanged)
-        update.encoder = Encoder(grid, values, rule.shares(offers)[me], weight, record.secret)
-        provide_upload(self._seat, ticket, record.secret, grid.frame, update.encoder.fills)
+        encoder = Encoder(grid, values, rule.shares(offers)[me], weight, record.secret)
+        provide_upload(self._seat, ticket, record.secret, grid.frame, encoder.fills)
+        update.rounding = encoder.rounding
         self.spent[ticket.signed.id] = update
 
     def _on_verdict(self, update: Update, verdict: Verdict) -> None:
@@ -218,11 +219,17 @@ class Updates:
             self.progress.landed += 1
             self._save_progress()
             # Under differential privacy there is no memory: it would replay noise.
-            if update.encoder and not self._seat.job.private:
-                self.memory.add(update.encoder, update.values, verdict.ticket, verdict.landing)
-        self._drop(update)
+            if update.rounding and not self._seat.job.private:
+                self._close(update)
+                key, ticket = update.key + "/values", verdict.ticket
+                return self.memory.add(key, update.values, update.rounding, ticket, verdict.landing)
+        return self._drop(update)
 
     def _drop(self, update: Update) -> None:
+        self._close(update)
+        self._host.put(update.key + "/values", None)
+
+    def _close(self, update: Update) -> None:
         if update is self.offered:
             self.offered = None
             self._seat.link.restate()
@@ -230,7 +237,6 @@ class Updates:
             del self.spent[ticket.id]
             self._seat.link.forget(stream_name("upload", ticket.id))
         self._host.put(update.key, None)
-        self._host.put(update.key + "/values", None)
 
     def _save_progress(self) -> None:
         self._host.put(self._seat.prefix + "progress", self.progress)
