@@ -1,8 +1,8 @@
 """MQTT 3.1.1 PUBLISH packets at QoS 0, in and out of paho.
 
-paho's own methods copy each payload twice on the way in, and on the way out once more for every
-partial write: about a tenth of the time of a large update. So this module reaches for paho's
-private names, and pyproject.toml admits only the releases that they were checked against.
+paho's own methods copy a payload twice to parse it, and once before each write: several percent
+of the time of a large update. So this module reaches for paho's private names, and pyproject.toml
+admits only the releases that they were checked against.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import ssl
 import threading
 import time
 from contextlib import asynccontextmanager, closing, suppress
@@ -18,9 +19,10 @@ from fedq.protocol.identity import Identity
 from fedq.protocol.link import Link
 from fedq.protocol.messages import Status
 from fedq.protocol.node import Connected, Disconnected, Host, Received
+from fedq.provisioning.certificates import Authority, own_key, public_point
 from fedq.runtime import connection, probe
 from fedq.runtime.connection import Connection
-from fedq.runtime.endpoint import Endpoint
+from fedq.runtime.endpoint import Endpoint, parse_address
 from fedq.runtime.inbox import ALL_BYTES, TOPIC_BYTES, Inbox
 from fedq_broker.local import free_port, launch
 from fedq_scenarios.live.proxy import proxies, read_packet
@@ -36,9 +38,9 @@ async def until(condition, limit_s=30):
 
 
 class Party:
-    def __init__(self, url, name="a", will=lambda: None, keepalive_s=30):
+    def __init__(self, url, name="a", will=lambda: None, keepalive_s=30, ca=None):
         self.inbox, self._events = Inbox(), []
-        endpoint = Endpoint(url, keepalive_s=keepalive_s)
+        endpoint = Endpoint(url, ca, keepalive_s=keepalive_s)
         self.connection = Connection(
             endpoint, name, f"to/{name}", f"echo/{name}", will, self.inbox.put
         )
@@ -258,6 +260,18 @@ async def test_a_long_flood_leaves_the_event_loop_its_turns():
         assert max(after - before for before, after in pairwise(counts)) <= 64
 
 
+async def send_through_a_small_socket(a, port):
+    await a.connected()
+    (own,) = (c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,))
+    with socket.socket(fileno=os.dup(own.fd)) as copy:
+        copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    sent = [os.urandom(size) for size in (500_000, 10, 400_000)]
+    a.connection.publish([("to/a", payload) for payload in sent])
+    assert not a.connection._session.drained.is_set()
+    await until(lambda: len(a.had(Received)) == len(sent), 10)
+    assert [event.payload for event in a.had(Received)] == sent
+
+
 async def test_a_full_socket_loses_nothing_over_websockets(broker):
     async def relay(websocket):
         reader, writer = await asyncio.open_connection("127.0.0.1", broker.port)
@@ -276,14 +290,30 @@ async def test_a_full_socket_loses_nothing_over_websockets(broker):
 
     front = serve(relay, "127.0.0.1", port := free_port(), subprotocols=["mqtt"])
     async with front, Party(f"ws://127.0.0.1:{port}") as a:
-        await a.connected()
-        (own,) = (c for c in psutil.Process().net_connections() if c.raddr[1:] == (port,))
-        with socket.socket(fileno=os.dup(own.fd)) as copy:
-            copy.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
-        sent = [os.urandom(size) for size in (500_000, 10, 400_000)]
-        a.connection.publish([("to/a", payload) for payload in sent])
-        await until(lambda: len(a.had(Received)) == len(sent), 10)
-        assert [event.payload for event in a.had(Received)] == sent
+        await send_through_a_small_socket(a, port)
+
+
+async def test_a_full_socket_loses_nothing_over_tls(broker, tmp_path):
+    async def pipe(reader, writer):
+        with closing(writer), suppress(OSError):
+            while received := await reader.read(1 << 16):
+                writer.write(received)
+
+    async def relay(from_client, to_client):
+        from_broker, to_broker = await asyncio.open_connection("127.0.0.1", broker.port)
+        await asyncio.gather(pipe(from_client, to_broker), pipe(from_broker, to_client))
+
+    url = f"mqtts://127.0.0.1:{(port := free_port())}"
+    authority, key = Authority.create(tmp_path / "ca.key", "ca"), tmp_path / "front.key"
+    chain = authority.issue("front", public_point(own_key(key)), 1, parse_address(url))
+    (tmp_path / "ca.pem").write_text(authority.pem)
+    (tmp_path / "front.pem").write_text(chain)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "front.pem", key)
+    front = await asyncio.start_server(relay, "127.0.0.1", port, ssl=context)
+    with closing(front):
+        async with Party(url, ca=tmp_path / "ca.pem") as a:
+            await send_through_a_small_socket(a, port)
 
 
 async def test_the_inbox_is_bounded_over_many_topics():
